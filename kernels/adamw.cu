@@ -1,10 +1,9 @@
-// AdamW over many tensors. `nn/adamw/rule.rs` is the same arithmetic, in the same order.
+// AdamW over many tensors. `nn/optim/adamw/rule.rs` is the same arithmetic, in the same order.
 #include "common.cuh"
 
 constexpr u32 LANES = 8;
 constexpr u32 MAX_TENSORS = 80;
 
-// What changes between the replays of a graph.
 struct Schedule {
   u64 steps;
   f32 rate, decay, first_correction, second_correction;
@@ -14,7 +13,13 @@ struct Constants {
   f32 beta1, beta2, one_minus_beta1, one_minus_beta2, epsilon;
 };
 
-enum Kind : u32 { F32, F16, BF16 };
+// All that may change between the replays of a graph.
+struct State {
+  Schedule schedule;
+  f64 beta1, beta2;
+  Constants constants;
+};
+static_assert(sizeof(State) == 64);
 
 struct Entry {
   void *parameter;
@@ -22,7 +27,7 @@ struct Entry {
   f32 *first, *second;
   u64 count;
   u32 first_block;
-  Kind kind;
+  FloatKind kind;
 };
 
 // Passed by value, so that a step uploads nothing. A kernel's parameters hold 4 KiB.
@@ -37,10 +42,10 @@ INLINE f32 correction(f64 beta, u64 steps) {
   return f32(1 / (1 - power));
 }
 
-KERNEL adamw_advance(Schedule *schedule, f64 beta1, f64 beta2) {
-  u64 steps = ++schedule->steps;
-  schedule->first_correction = correction(beta1, steps);
-  schedule->second_correction = correction(beta2, steps);
+KERNEL adamw_advance(State *state) {
+  u64 steps = ++state->schedule.steps;
+  state->schedule.first_correction = correction(state->beta1, steps);
+  state->schedule.second_correction = correction(state->beta2, steps);
 }
 
 template <typename T> INLINE void update(const Entry &entry, u64 start, const Schedule &s, const Constants &c) {
@@ -64,7 +69,7 @@ template <typename T> INLINE void update(const Entry &entry, u64 start, const Sc
 }
 
 // Each block serves one tensor.
-KERNEL adamw_update(const __grid_constant__ Table table, u32 tensors, const Schedule *schedule, Constants constants) {
+KERNEL adamw_update(const __grid_constant__ Table table, u32 tensors, const State *state) {
   u32 low = 0;
   for (u32 high = tensors; high - low > 1;) {
     u32 middle = (low + high) / 2;
@@ -73,8 +78,9 @@ KERNEL adamw_update(const __grid_constant__ Table table, u32 tensors, const Sche
   const Entry entry = table.entry[low];
   u64 start = (u64(blockIdx.x - entry.first_block) * blockDim.x + threadIdx.x) * LANES;
   if (start >= entry.count) return;
-  const Schedule now = *schedule;
-  if (entry.kind == F32) update<f32>(entry, start, now, constants);
-  else if (entry.kind == F16) update<f16>(entry, start, now, constants);
+  const Schedule now = state->schedule;
+  const Constants constants = state->constants;
+  if (entry.kind == FloatKind::F32) update<f32>(entry, start, now, constants);
+  else if (entry.kind == FloatKind::F16) update<f16>(entry, start, now, constants);
   else update<bf16>(entry, start, now, constants);
 }

@@ -4,9 +4,6 @@
 
 #include "common.cuh"
 
-#define UNROLL _Pragma("unroll")
-#define ROLLED _Pragma("unroll 1")
-
 namespace attention {
 
 template <typename T> constexpr bool TENSOR_CORES = __CUDA_ARCH__ >= 800 && sizeof(T) == 2;
@@ -49,13 +46,18 @@ template <typename T, int D> struct Tile {
   T *data;
 
   INLINE T *at(int row, int column) const { return data + row * PITCH + column; }
-  INLINE Tile from(int row) const { return {at(row, 0)}; }
+  INLINE Tile from(int row, int column = 0) const { return {at(row, column)}; }
 
-  // The block starts filling `rows` rows: `present` (at least one) from `source`, the rest with zeros.
-  INLINE void fetch(const T *source, i64 stride, int rows, int present) const {
-    const int column = threadIdx.x % CHUNKS * CHUNK;
-    ROLLED for (int row = threadIdx.x / CHUNKS; row < rows; row += blockDim.x / CHUNKS)
-      start_copy(at(row, column), source + min(row, present - 1) * stride + column, row < present);
+  // The block starts filling `rows` rows: `present` (at least one) of `size` elements from `source`,
+  // and the rest with zeros.
+  INLINE void fetch(const T *source, i64 stride, int rows, int present, int size) const {
+    constexpr int ACROSS = CHUNKS < 32 ? CHUNKS : 32;
+    UNROLL for (int first = 0; first < D; first += ACROSS * CHUNK) {
+      const int column = first + threadIdx.x % ACROSS * CHUNK, filled = column < size ? present : 0;
+      const T *top = source + min(column, size - CHUNK);
+      ROLLED for (int row = threadIdx.x / ACROSS; row < rows; row += blockDim.x / ACROSS)
+        start_copy(at(row, column), top + min(row, present - 1) * stride, row < filled);
+    }
   }
 };
 
@@ -84,16 +86,19 @@ template <typename T, int R, int N> struct Fragment {
     UNROLL for (int c = 0; c < COLUMNS; c++) at[r][c] *= factor;
   }
 
-  // Writes up to `present` rows, through a tile that only this warp uses so that stores are 16 bytes.
-  INLINE void store(T *target, int present, Tile<T, N> staging) const {
+  // Writes up to `present` rows of up to `columns` elements, `pitch` apart. They pass through a tile
+  // that only this warp uses, so that stores are 16 bytes.
+  template <int D> INLINE void store(T *target, int pitch, int present, int columns, Tile<T, D> staging) const {
     constexpr int CHUNK = Tile<T, N>::CHUNK, CHUNKS = Tile<T, N>::CHUNKS;
     __syncwarp();
     UNROLL for (int r = 0; r < R; r++)
       UNROLL for (int c = 0; c < COLUMNS; c += 2)
         *reinterpret_cast<Packet<T, 2> *>(staging.at(row(r), column(c))) = pair<T>(at[r][c], at[r][c + 1]);
     __syncwarp();
-    ROLLED for (int i = threadIdx.x % 32; i < min(present, 8 * R) * CHUNKS; i += 32)
-      reinterpret_cast<uint4 *>(target)[i] = *reinterpret_cast<uint4 *>(staging.at(i / CHUNKS, i % CHUNKS * CHUNK));
+    ROLLED for (int i = threadIdx.x % 32; i < min(present, 8 * R) * CHUNKS; i += 32) {
+      const int row = i / CHUNKS, column = i % CHUNKS * CHUNK;
+      if (column < columns) *reinterpret_cast<uint4 *>(target + row * pitch + column) = *reinterpret_cast<uint4 *>(staging.at(row, column));
+    }
   }
 };
 
@@ -156,9 +161,9 @@ INLINE void add_dots(Fragment<T, R, N> &sum, Tile<T, D> a, Tile<T, D> b) {
   }
 }
 
-// sum += weights b: weighted sums of the rows of `b`.
-template <typename T, int R, int N, int D>
-INLINE void add_weighted(Fragment<T, R, D> &sum, const Fragment<T, R, N> &weights, Tile<T, D> b) {
+// sum += weights b: weighted sums of the first W columns of the rows of `b`.
+template <typename T, int R, int N, int W, int D>
+INLINE void add_weighted(Fragment<T, R, W> &sum, const Fragment<T, R, N> &weights, Tile<T, D> b) {
   const int lane = threadIdx.x % 32;
   if constexpr (TENSOR_CORES<T>) {
     const auto packed = [&](int r, int c) {
@@ -171,7 +176,7 @@ INLINE void add_weighted(Fragment<T, R, D> &sum, const Fragment<T, R, N> &weight
       uint4 left[R / 2];
       UNROLL for (int r = 0; r < R; r += 2)
         left[r / 2] = {packed(r, 4 * k), packed(r + 1, 4 * k), packed(r, 4 * k + 2), packed(r + 1, 4 * k + 2)};
-      UNROLL for (int n = 0; n < D / 16; n++)
+      UNROLL for (int n = 0; n < W / 16; n++)
         mma_columns(sum, n, left, load_matrices<true>(b.at(16 * k + lane % 16, 16 * n + lane / 16 * 8)));
     }
   } else {
@@ -180,7 +185,7 @@ INLINE void add_weighted(Fragment<T, R, D> &sum, const Fragment<T, R, N> &weight
       UNROLL for (int k = 0; k < N / 4; k++) {
         f32 left[R];
         UNROLL for (int r = 0; r < R; r++) left[r] = __shfl_sync(WHOLE_WARP, weights.at[r][k], 8 * part + lane % 8);
-        UNROLL for (int c = 0; c < D / 4; c += 2) {
+        UNROLL for (int c = 0; c < W / 4; c += 2) {
           const Packet<T, 2> right = *reinterpret_cast<Packet<T, 2> *>(b.at(weights.column(k, part), sum.column(c)));
           UNROLL for (int i = 0; i < 2; i++)
             UNROLL for (int r = 0; r < R; r++) sum.at[r][c + i] = fmaf(left[r], right.lane[i], sum.at[r][c + i]);

@@ -18,8 +18,13 @@ using f64 = double;
 
 #define KERNEL extern "C" __global__ void
 #define INLINE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
 #define FOR_EACH_NARROW_FLOAT(X) X(f32) X(f16) X(bf16)
 #define FOR_EACH_FLOAT(X) FOR_EACH_NARROW_FLOAT(X) X(f64)
+
+// `dispatch::gpu::kind`.
+enum class FloatKind : u32 { F32, F16, BF16 };
 
 constexpr u32 WARP = 32;
 constexpr u32 WHOLE_WARP = 0xffffffff;
@@ -63,7 +68,7 @@ struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Packet {
 
 constexpr u32 MAX_RANK = 16;
 
-// `runtime::Strides`: a view's axes, innermost first.
+// `dispatch::gpu::Strides`: a view's axes, innermost first.
 struct Strides {
   u64 rank, size[MAX_RANK], stride[MAX_RANK];
 };

@@ -12,7 +12,7 @@ use crate::random;
 use crate::runtime::Gpu;
 
 pub use crate::backend::CudaBackend;
-pub use crate::fp8::gemm::{GemmConfig, GemmPrecision, GemmReport, gemm_benchmark};
+pub use crate::gemm_benchmark::{GemmConfig, GemmPrecision, GemmReport, gemm_benchmark};
 pub use crate::memory::{empty_cache, memory_stats, reset_peak_memory_stats, set_memory_limit};
 pub use crate::platform::{Capability, MemoryInfo, Version};
 pub use crate::query::{

@@ -52,26 +52,29 @@
 //! [`Result`]. `?` converts both ways, and keeps the typed [`Error`].
 
 mod backend;
+mod checkpoint;
 pub mod cuda;
 mod device;
+mod dispatch;
 pub mod distributed;
 mod doctor;
-mod element;
 mod env;
 mod error;
 mod exec;
 pub mod fp8;
+mod gemm_benchmark;
 mod memory;
 pub mod nn;
-mod op;
+mod ops;
 pub mod platform;
 mod query;
 pub mod random;
 mod runtime;
-mod simd;
 mod tensor;
 
-pub use {candle_core, candle_nn};
+pub use candle_core;
+#[doc(no_inline)]
+pub use nn as candle_nn;
 
 pub use device::{
     DeviceContext, DeviceGuard, IntoDevice, StandardDeviceContext, current_device,
@@ -80,6 +83,7 @@ pub use device::{
 pub use doctor::{DoctorReport, doctor};
 pub use error::{Error, Result, Unavailable};
 pub use exec::{Graph, HoldsTensors, Prefetch, Prefetched, SupportsDeviceTransfer, Timer};
+pub use mimalloc::MiMalloc as CachingAllocator;
 pub use random::manual_seed;
 pub use tensor::typed::{dtype_availability, supports_dtype};
 pub use tensor::{arange, full, ones, rand, randn, tensor, zeros};

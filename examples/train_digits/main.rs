@@ -6,14 +6,18 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use candle_accelerator::fp8::{Format, Quantizer, Scaling};
-use candle_accelerator::nn::{self, AdamW, Dropout, TrainingState};
+use candle_accelerator::nn::{
+    self, Activation, AdamW, Dropout, Linear, Optimizer, TrainingState, VarBuilder, VarMap,
+};
 use candle_accelerator::{self as accel, Graph, random};
 use candle_core::{D, DType, Module, Tensor};
-use candle_nn::{Linear, Optimizer, VarBuilder, VarMap};
 use clap::{Parser, ValueEnum};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use data::{CLASSES, Digits, PIXELS};
+
+#[global_allocator]
+static ALLOCATOR: accel::CachingAllocator = accel::CachingAllocator;
 
 const HIDDEN: usize = 128;
 const BATCH: usize = 64;
@@ -64,15 +68,15 @@ impl Mlp {
             Fp8::E5m2 => Format::E5M2,
         });
         Ok(Self {
-            hidden: candle_nn::linear(PIXELS, HIDDEN, vb.pp("hidden"))?,
+            hidden: nn::linear(PIXELS, HIDDEN, vb.pp("hidden"))?,
             dropout: Dropout::new(0.1),
-            output: candle_nn::linear(HIDDEN, CLASSES, vb.pp("output"))?,
+            output: nn::linear(HIDDEN, CLASSES, vb.pp("output"))?,
             quantizer: format.map(|format| Quantizer::new(format).scaling(Scaling::Row)),
         })
     }
 
     fn forward(&self, images: &Tensor, train: bool) -> candle_core::Result<Tensor> {
-        let hidden = self.apply(&self.hidden, images)?.relu()?;
+        let hidden = self.apply(&self.hidden, images)?.apply(&Activation::Relu)?;
         self.apply(&self.output, &self.dropout.forward(&hidden, train)?)
     }
 
@@ -119,8 +123,7 @@ fn main() -> Result<()> {
 
     let step = |optimiser: &mut AdamW, rows: &[Tensor]| {
         let logits = model.forward(&train.images.index_select(&rows[0], 0)?, true)?;
-        let loss =
-            candle_nn::loss::cross_entropy(&logits, &train.labels.index_select(&rows[0], 0)?)?;
+        let loss = nn::loss::cross_entropy(&logits, &train.labels.index_select(&rows[0], 0)?)?;
         optimiser.backward_step(&loss)?;
         Ok(vec![loss])
     };

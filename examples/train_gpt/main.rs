@@ -16,17 +16,19 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use candle_accelerator::distributed::{Communicator, Reduction};
-use candle_accelerator::nn::{self, AdamW};
+use candle_accelerator::nn::{self, AdamW, Optimizer, VarMap};
 use candle_accelerator::random::{self, Generator};
 use candle_accelerator::{self as accel, Timer, cuda};
 use candle_core::{DType, Device, Tensor};
-use candle_nn::{Optimizer, VarMap};
 use clap::Parser;
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use rand::Rng;
 
 use corpus::Corpus;
 use model::{CONTEXT, Config, Gpt, HEAD_SIZE};
+
+#[global_allocator]
+static ALLOCATOR: accel::CachingAllocator = accel::CachingAllocator;
 
 /// The windows of one step, over all ranks.
 const BATCH: usize = 16;
@@ -143,14 +145,8 @@ fn train(
     for step in 1..=steps {
         let starts = [(); BATCH].map(|()| batches.random_range(0..corpus.windows()));
         let (inputs, targets) = corpus.batch(&starts[share.clone()], device)?;
-        let logits = model.forward(&inputs, true)?;
-        let loss = (candle_nn::loss::cross_entropy(&logits, &targets)? * weight)?;
+        let loss = (model.loss(&inputs, &targets)? * weight)?;
         let mut grads = loss.backward()?;
-        let reached = |variable: &candle_core::Var| grads.get(variable).is_some();
-        ensure!(
-            variables.all_vars().iter().all(reached),
-            "a parameter got no gradient"
-        );
         world.average_gradients(variables, &mut grads)?;
         optimiser.set_learning_rate(LEARNING_RATE * warm_up_and_decay(step, steps));
         optimiser.step(&grads)?;
@@ -182,8 +178,8 @@ fn sample(corpus: &Corpus, model: &Gpt, device: &Device) -> Result<String> {
     let mut ids = corpus.ids[..CONTEXT].to_vec();
     for _ in 0..SAMPLE_LENGTH {
         let window = Tensor::new(&ids[ids.len() - CONTEXT..], device)?.unsqueeze(0)?;
-        let logits = model.forward(&window, false)?.get(CONTEXT - 1)?;
-        let weights = candle_nn::ops::softmax_last_dim(&(logits / TEMPERATURE)?)?;
+        let logits = model.next_logits(&window)?;
+        let weights = nn::ops::softmax_last_dim(&(logits / TEMPERATURE)?)?;
         ids.extend(
             generator
                 .multinomial(&weights, 1, true)?

@@ -1,8 +1,11 @@
 //! A small decoder-only transformer.
 
-use candle_accelerator::nn::{self, AttentionOptions, Dropout, Fp8Linear};
+use candle_accelerator::nn::loss::CrossEntropy;
+use candle_accelerator::nn::{
+    self, Activation, AttentionOptions, Dropout, Embedding, Fp8Linear, Init, Linear, RmsNorm,
+    VarBuilder,
+};
 use candle_core::{Module, Result, Tensor};
-use candle_nn::{Embedding, Init, Linear, VarBuilder};
 
 pub const CONTEXT: usize = 32;
 pub const HEAD_SIZE: usize = 32;
@@ -33,13 +36,24 @@ impl Gpt {
             characters: Embedding::new(matrix(config.alphabet, WIDTH, "characters", &vb)?, WIDTH),
             positions: matrix(CONTEXT, WIDTH, "positions", &vb)?,
             blocks: (0..LAYERS).map(block).collect::<Result<_>>()?,
-            norm: RmsNorm::new("norm", &vb)?,
+            norm: norm("norm", &vb)?,
             head: Linear::new(matrix(config.alphabet, WIDTH, "head", &vb)?, None),
         })
     }
 
-    /// From ids of `(batch, CONTEXT)` to the logits of the next, `(batch * CONTEXT, alphabet)`.
-    pub fn forward(&self, ids: &Tensor, train: bool) -> Result<Tensor> {
+    /// For ids of `(batch, CONTEXT)`, and the `batch * CONTEXT` ids that follow them.
+    pub fn loss(&self, ids: &Tensor, targets: &Tensor) -> Result<Tensor> {
+        CrossEntropy::new().of_linear(&self.hidden(ids, true)?, self.head.weight(), targets)
+    }
+
+    /// The logits of what follows one window.
+    pub fn next_logits(&self, window: &Tensor) -> Result<Tensor> {
+        self.hidden(window, false)?
+            .get(CONTEXT - 1)?
+            .apply(&self.head)
+    }
+
+    fn hidden(&self, ids: &Tensor, train: bool) -> Result<Tensor> {
         let mut x = ids
             .apply(&self.characters)?
             .broadcast_add(&self.positions)?
@@ -47,7 +61,7 @@ impl Gpt {
         for block in &self.blocks {
             x = block.forward(&x, train)?;
         }
-        x.apply(&self.norm)?.apply(&self.head)
+        x.apply(&self.norm)
     }
 }
 
@@ -73,13 +87,13 @@ impl Block {
         };
         let square = |name| linear(WIDTH, WIDTH, name);
         Ok(Self {
-            attention_norm: RmsNorm::new("attention_norm", &vb)?,
+            attention_norm: norm("attention_norm", &vb)?,
             qkv: [square("q")?, square("k")?, square("v")?],
             attention: AttentionOptions::new()
                 .causal(true)
                 .backend(config.attention),
             merge: square("merge")?,
-            mlp_norm: RmsNorm::new("mlp_norm", &vb)?,
+            mlp_norm: norm("mlp_norm", &vb)?,
             up: linear(WIDTH, 2 * WIDTH, "up")?,
             down: linear(2 * WIDTH, WIDTH, "down")?,
             dropout: Dropout::new(config.dropout),
@@ -100,25 +114,19 @@ impl Block {
             .forward(&heads.transpose(1, 2)?.reshape(x.shape())?)?;
         let x = (x + self.dropout.forward(&merged, train)?)?;
 
-        let hidden = self.up.forward(&x.apply(&self.mlp_norm)?)?.relu()?;
+        let hidden = self
+            .up
+            .forward(&x.apply(&self.mlp_norm)?)?
+            .apply(&Activation::Relu)?;
         x + self.dropout.forward(&self.down.forward(&hidden)?, train)?
     }
 }
 
-/// candle-nn's `RmsNorm` runs a fused op without a backward pass, which would silently cut the
-/// gradient of everything before it.
-struct RmsNorm(Tensor);
-
-impl RmsNorm {
-    fn new(name: &str, vb: &VarBuilder) -> Result<Self> {
-        vb.get_with_hints(WIDTH, name, Init::Const(1.0)).map(Self)
-    }
-}
-
-impl Module for RmsNorm {
-    fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        candle_nn::ops::rms_norm_slow(x, &self.0, 1e-5)
-    }
+fn norm(name: &str, vb: &VarBuilder) -> Result<RmsNorm> {
+    Ok(RmsNorm::new(
+        vb.get_with_hints(WIDTH, name, Init::Const(1.0))?,
+        1e-5,
+    ))
 }
 
 fn matrix(rows: usize, columns: usize, name: &str, vb: &VarBuilder) -> Result<Tensor> {

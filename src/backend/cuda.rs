@@ -2,7 +2,7 @@
 
 use candle_core::{CudaDevice, CudaStorage};
 
-use crate::element::Element;
+use crate::dispatch::{Element, gpu};
 use crate::error::{During, Result};
 use crate::runtime;
 
@@ -26,7 +26,7 @@ pub(super) fn zeros<T: Element>(device: &CudaDevice, len: usize) -> Result<CudaS
 
 pub(super) fn filled<T: Element>(device: &CudaDevice, value: T, len: usize) -> Result<CudaStorage> {
     Ok(T::wrap_cuda_slice(
-        runtime::filled(device, value, len)?,
+        gpu::filled(device, value, len)?,
         device.clone(),
     ))
 }

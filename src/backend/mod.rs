@@ -14,9 +14,9 @@ use candle_core::{
     WithDType,
 };
 
-use crate::element::{Element, with_element};
+use crate::dispatch::checked_len;
+use crate::dispatch::{Element, with_element};
 use crate::error::Error;
-use crate::op::checked_len;
 use crate::random::{self, Generator};
 use crate::runtime::{self, Gpu};
 

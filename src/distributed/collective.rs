@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Shape, Tensor};
 
-use crate::element::with_element;
+use crate::dispatch::with_element;
 use crate::error::{Error, Result};
 
 /// How the ranks' values are combined.

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use candle_core::Device;
 
 use crate::device::{IntoDevice, device};
+use crate::dispatch::on_device;
 use crate::error::Result;
-use crate::op::DeviceOp;
 
 /// Measures how long a device takes over the work between two points.
 ///
@@ -36,7 +36,12 @@ impl Timer {
     pub fn start(spec: impl IntoDevice) -> Result<Self> {
         let clock = match device(spec)? {
             metal @ Device::Metal(_) => HostClock::start(metal),
-            other => Start.run(&other),
+            other => on_device!(
+                "Timer",
+                &other,
+                cpu => HostClock::start(Device::Cpu),
+                cuda(device) => Ok(Box::new(cuda::EventClock::start(device.cuda_stream())?) as _),
+            ),
         };
         clock.map(Self)
     }
@@ -72,25 +77,6 @@ impl Timer {
 
 trait Clock: Debug + Send + Sync {
     fn elapsed(&self) -> Result<Duration>;
-}
-
-struct Start;
-
-impl DeviceOp for Start {
-    type Output = Box<dyn Clock>;
-
-    fn name(&self) -> &'static str {
-        "Timer"
-    }
-
-    fn cpu_fwd(self) -> Result<Self::Output> {
-        HostClock::start(Device::Cpu)
-    }
-
-    #[cfg(feature = "cuda")]
-    fn cuda_fwd(self, device: &candle_core::CudaDevice) -> Result<Self::Output> {
-        Ok(Box::new(cuda::EventClock::start(device.cuda_stream())?))
-    }
 }
 
 #[derive(Debug)]

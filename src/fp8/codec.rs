@@ -7,12 +7,12 @@ use super::quantizer::Overflow;
 
 pub(super) const SIGN: u32 = 0x8000_0000;
 pub(super) const EXPONENT: u32 = 0x7F80_0000;
-pub(super) const MANTISSA_BITS: u32 = 23;
+pub(crate) const MANTISSA_BITS: u32 = 23;
 
 /// A format and an overflow rule, as the constants that the arithmetic needs.
 #[derive(Clone, Copy, Debug)]
 #[repr(C)]
-pub(super) struct Codec {
+pub(crate) struct Codec {
     /// How many more mantissa bits an `f32` has.
     shift: u32,
     /// The bits of the smallest normal value. Subnormals share its spacing.
@@ -36,7 +36,7 @@ pub(super) struct Codec {
 /// A rounded magnitude, held as its sum with a power of two so large that the `f32` values
 /// near the sum are spaced as the format's are near the magnitude.
 #[derive(Clone, Copy)]
-pub(super) struct Rounded {
+pub(crate) struct Rounded {
     input: f32,
     clamped: f32,
     binade: u32,
@@ -91,7 +91,7 @@ impl Codec {
 
     /// Rounds to nearest, ties to even: the addition does it.
     #[inline(always)]
-    pub(super) fn nearest(&self, input: f32) -> Rounded {
+    pub(crate) fn nearest(&self, input: f32) -> Rounded {
         let magnitude = input.abs();
         // Unlike `f32::min`, this keeps NaN, and is one instruction.
         let clamped = if magnitude > self.limit {
@@ -152,7 +152,7 @@ impl Codec {
     }
 
     #[inline(always)]
-    pub(super) fn code(&self, rounded: Rounded) -> u8 {
+    pub(crate) fn code(&self, rounded: Rounded) -> u8 {
         let steps = rounded.sum.to_bits().wrapping_sub(rounded.offset.to_bits());
         let magnitude = steps.wrapping_add((rounded.binade - self.min_normal) >> self.shift);
         let has_sign = rounded.input.is_sign_negative() & (magnitude | self.zero.to_bits() != 0);
@@ -168,7 +168,7 @@ impl Codec {
 
     /// Bits above the format's width are ignored.
     #[inline(always)]
-    pub(super) fn decode(&self, code: u8) -> f32 {
+    pub(crate) fn decode(&self, code: u8) -> f32 {
         let code = u32::from(code);
         let magnitude = code & (self.sign_code - 1);
         // Read with an exponent one too high, a normal is doubled and a subnormal gains the

@@ -43,14 +43,14 @@ pub(super) enum Specials {
 }
 
 /// All that the rest of the module knows about a format.
-pub(super) struct Spec {
+pub(crate) struct Spec {
     name: &'static str,
     exponent_bits: u32,
     pub(super) mantissa_bits: u32,
     pub(super) bias: u32,
     pub(super) specials: Specials,
     /// How a checkpoint stores the codes. PyTorch has no six-bit dtype to read.
-    pub(super) stored_as: Dtype,
+    pub(crate) stored_as: Dtype,
 }
 
 impl Format {
@@ -65,7 +65,7 @@ impl Format {
         Self::E2M1,
     ];
 
-    pub(super) const fn spec(self) -> Spec {
+    pub(crate) const fn spec(self) -> Spec {
         use Specials::{Ieee, Nan, NanForNegativeZero as Fnuz, None};
         let (name, exponent_bits, mantissa_bits, bias, specials, stored_as) = match self {
             Self::E4M3 => ("e4m3", 4, 3, 7, Nan, Dtype::F8_E4M3),
@@ -97,12 +97,12 @@ impl Format {
     }
 
     /// Whether a checkpoint has two codes to a byte.
-    pub(super) fn is_packed(self) -> bool {
+    pub(crate) fn is_packed(self) -> bool {
         self.bits() == 4
     }
 
     /// The saturating codec, which also serves to decode.
-    pub(super) fn codec(self) -> Codec {
+    pub(crate) fn codec(self) -> Codec {
         Codec::new(self, Overflow::Saturate)
     }
 }

@@ -4,7 +4,7 @@ use candle_core::{Result, Tensor};
 
 use super::cast::Emulate;
 use super::{Format, Quantizer, Scaling};
-use crate::op;
+use crate::dispatch;
 
 /// The rounding modes of [`fpemu`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -61,7 +61,7 @@ pub fn fpemu(input: &Tensor, options: FpemuOptions) -> Result<Tensor> {
         },
         false => Scaling::Fixed(options.scale),
     };
-    let len = op::checked_len(input.shape(), input.dtype())?;
+    let len = dispatch::checked_len(input.shape(), input.dtype())?;
     let emulate = Emulate::new(&quantizer.scaling(scaling), input, &[len])?;
     match options.inplace {
         true => emulate.apply_in_place(input).map(|()| input.clone()),

@@ -1,12 +1,9 @@
 //! What the FP8 launches share: the module, and how its threads divide a tensor.
 
-use candle_core::{CudaDevice, CudaStorage, Shape, Storage, Tensor};
-use cudarc::driver::{CudaSlice, DeviceRepr};
+use cudarc::driver::DeviceRepr;
 
 use super::codec::Codec;
 use super::tiling::Tiling;
-use crate::element::Element;
-use crate::op;
 use crate::runtime::{Grid, Module, module};
 
 pub(super) static MODULE: Module = module!("fp8");
@@ -57,15 +54,4 @@ impl Teams {
         let together = USUAL_THREADS.max(1 << self.log2_size);
         Grid::new(threads.div_ceil(together), together as u32)
     }
-}
-
-pub(super) fn tensor<T: Element>(
-    values: CudaSlice<T>,
-    device: &CudaDevice,
-    shape: impl Into<Shape>,
-) -> Tensor {
-    op::tensor_from(
-        Storage::Cuda(CudaStorage::wrap_cuda_slice(values, device.clone())),
-        shape,
-    )
 }

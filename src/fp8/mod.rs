@@ -20,26 +20,23 @@
 //! ```
 
 mod cast;
-mod checkpoint;
-mod codec;
+pub(crate) mod codec;
 mod dequantize;
 mod format;
 mod fpemu;
-pub(crate) mod gemm;
 #[cfg(feature = "cuda")]
 mod launch;
-mod matmul;
-mod pack;
+pub(crate) mod pack;
 mod quantized;
 mod quantizer;
 mod report;
 mod scaling;
 mod tiling;
 
-pub use checkpoint::{Checkpoint, Stored, save};
+pub use crate::checkpoint::{Checkpoint, Stored, save};
+pub use crate::ops::scaled_matmul::{Fallback, MatmulPath, ScaledMatmul};
 pub use format::Format;
 pub use fpemu::{FpemuMode, FpemuOptions, fpemu};
-pub use matmul::{Fallback, MatmulPath, ScaledMatmul};
 pub use quantized::Quantized;
 pub use quantizer::{Overflow, Quantizer, Rounding};
 pub use report::ErrorReport;

@@ -2,23 +2,23 @@
 
 use candle_core::{DType, Device, Result, Tensor};
 
-use super::dequantize::Dequantize;
-use super::pack::{Pack, packed_dims};
+use super::dequantize::dequantize;
+use super::pack::{pack, packed_dims};
 use super::{Format, Scaling, invalid};
+use crate::dispatch;
 use crate::exec;
-use crate::op::{self, DeviceOp};
 
 /// A tensor in a narrow format: `value = decode(code) * scale_inv`, with one scale to a block.
 ///
 /// Clones share their storage, as those of a [`Tensor`] do.
 #[derive(Clone, Debug)]
 pub struct Quantized {
-    pub(super) format: Format,
-    pub(super) scaling: Scaling,
-    pub(super) codes: Tensor,
-    pub(super) scale_inv: Tensor,
+    pub(crate) format: Format,
+    pub(crate) scaling: Scaling,
+    pub(crate) codes: Tensor,
+    pub(crate) scale_inv: Tensor,
     /// NVFP4's upper level, where it is known. `scale_inv` already includes it.
-    pub(super) tensor_scale: Option<Tensor>,
+    pub(crate) tensor_scale: Option<Tensor>,
 }
 
 impl Quantized {
@@ -35,8 +35,8 @@ impl Quantized {
         scaling: Scaling,
     ) -> Result<Self> {
         scaling.validate(format)?;
-        op::ensure_same_location("fp8", [&codes, &scale_inv])?;
-        op::checked_len(codes.shape(), DType::U8)?;
+        dispatch::ensure_same_location("fp8", [&codes, &scale_inv])?;
+        dispatch::checked_len(codes.shape(), DType::U8)?;
         let dtypes = (codes.dtype(), scale_inv.dtype());
         if dtypes != (DType::U8, DType::F32) {
             let (codes, scales) = dtypes;
@@ -103,11 +103,7 @@ impl Quantized {
     /// # Errors
     /// For any other dtype, on Metal, or if memory runs out.
     pub fn dequantize(&self, dtype: DType) -> Result<Tensor> {
-        Ok(Dequantize {
-            source: self,
-            dtype,
-        }
-        .run(self.codes.device())?)
+        Ok(dequantize(self, dtype)?)
     }
 
     /// The codes as a checkpoint stores them. E2M1 has two to a byte along the last axis, the
@@ -118,7 +114,7 @@ impl Quantized {
     /// On Metal, or if memory runs out.
     pub fn packed_codes(&self) -> Result<Tensor> {
         match self.format.is_packed() {
-            true => Ok(Pack(&self.codes).run(self.codes.device())?),
+            true => Ok(pack(&self.codes)?),
             false => Ok(self.codes.clone()),
         }
     }

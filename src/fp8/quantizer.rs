@@ -2,10 +2,9 @@
 
 use candle_core::Tensor;
 
-use super::cast::{Emulate, Measure, Quantize};
+use super::cast::{self, Emulate};
 use super::codec::EXPONENT;
 use super::{ErrorReport, Format, Quantized, Scaling, invalid};
-use crate::op::DeviceOp;
 
 /// How a value between two of the format's is rounded.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -132,7 +131,7 @@ impl Quantizer {
     /// # Errors
     /// As for [`emulate`](Self::emulate).
     pub fn quantize(&self, x: &Tensor) -> candle_core::Result<Quantized> {
-        Ok(Quantize::new(self, x)?.run(x.device())?)
+        Ok(cast::quantize(self, x)?)
     }
 
     /// How far [`emulate`](Self::emulate) would move `x`. It stores no rounded tensor, and on a
@@ -141,8 +140,6 @@ impl Quantizer {
     /// # Errors
     /// As for `emulate`, and inside a graph capture.
     pub fn error_report(&self, x: &Tensor) -> crate::Result<ErrorReport> {
-        Ok(Measure::new(self, x)?
-            .run(x.device())?
-            .report(x.elem_count()))
+        Ok(cast::measure(self, x)?.report(x.elem_count()))
     }
 }

@@ -80,7 +80,7 @@ impl Scaling {
             .collect()
     }
 
-    pub(super) fn validate(self, format: Format) -> Result<()> {
+    pub(crate) fn validate(self, format: Format) -> Result<()> {
         let is_usable = |scale: f32| scale > 0.0 && scale.is_finite() && scale.recip().is_finite();
         Err(invalid(match self {
             Self::Fixed(scale) if !is_usable(scale) => {

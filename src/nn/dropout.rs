@@ -1,15 +1,23 @@
 //! Dropout that follows the seed.
 
-use candle_core::{ModuleT, Result, Tensor};
+use candle_core::{Device, ModuleT, Result, Tensor};
 
+use crate::dispatch::widened;
 use crate::random;
 
 /// [`Generator::dropout`](random::Generator::dropout), with the default generator of `x`'s device.
+/// On Metal, the CPU's draws the mask.
 ///
 /// # Errors
-/// If `p` is not in [0, 1], if `x` is not F32, F64, F16 or BF16, or on Metal.
+/// If `p` is not in [0, 1], if `x` is not F32, F64, F16 or BF16.
 pub fn dropout(x: &Tensor, p: impl Into<f64>) -> Result<Tensor> {
-    random::default_generator(x.device().location())?.dropout(x, p.into())
+    if !x.device().is_metal() {
+        return random::default_generator(x.device().location())?.dropout(x, p.into());
+    }
+    let wide = widened(x)?;
+    let ones = Tensor::ones(x.shape(), wide.dtype(), &Device::Cpu)?;
+    let factors = random::default_generator(&Device::Cpu)?.dropout(&ones, p.into())?;
+    (wide * factors.to_device(x.device())?)?.to_dtype(x.dtype())
 }
 
 /// A dropout layer, in place of candle-nn's: seeded, fused, and fresh at each replay of a graph.

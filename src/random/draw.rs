@@ -10,8 +10,8 @@ use super::distribution::{
 };
 use super::math::Sample;
 use super::{Generator, dropout, multinomial};
-use crate::element::with_float;
-use crate::op::tensor_from;
+use crate::dispatch::tensor_from;
+use crate::dispatch::with_float;
 
 impl Generator {
     /// Uniform values in [0, 1).

@@ -11,7 +11,7 @@ use std::ops::{Add, Div, Mul, Neg, Sub};
 use half::{bf16, f16};
 
 use super::philox::Word;
-use crate::element::Float;
+use crate::dispatch::Float;
 
 /// The type in which values are computed: `f32` or `f64`.
 pub(super) trait Real:

@@ -8,12 +8,14 @@ mod cuda;
 #[path = "no_cuda.rs"]
 mod cuda;
 mod gate;
+mod index_of;
 mod per_gpu;
 mod sequence;
 mod stats;
 
 pub(crate) use cuda::*;
 pub(crate) use gate::{outside_capture, refuse_in_capture, spoils_capture};
+pub(crate) use index_of::IndexOf;
 pub(crate) use per_gpu::PerGpu;
 pub(crate) use sequence::{Position, Sequence};
 pub use stats::MemoryStats;

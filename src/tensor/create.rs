@@ -9,10 +9,10 @@ use candle_core::{
 
 use crate::backend::CudaBackend;
 use crate::device::current_device;
-use crate::element::{Element, with_element};
+use crate::dispatch::{Element, with_element};
+use crate::dispatch::{checked_len, tensor_from};
 use crate::error::Error;
-use crate::op::{checked_len, tensor_from};
-use crate::{random, simd};
+use crate::{dispatch::simd, random};
 
 /// A tensor of zeros on the [current device](current_device).
 ///

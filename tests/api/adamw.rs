@@ -9,6 +9,7 @@ use crate::support::*;
 
 on_each_device!(
     it_matches_candle_over_100_steps,
+    f64_parameters_match_candle,
     narrow_parameters_keep_f32_moments,
     parameters_without_a_gradient_are_skipped,
     bad_input_changes_nothing,
@@ -74,6 +75,50 @@ fn it_matches_candle_over_100_steps(device: &Device) -> Result<()> {
     Ok(())
 }
 
+fn f64_parameters_match_candle(device: &Device) -> Result<()> {
+    let expected = train::<candle_nn::AdamW>(&[33], 20, DType::F64, &Device::Cpu)?;
+    assert_close(
+        &train::<AdamW>(&[33], 20, DType::F64, device)?[0],
+        &expected[0],
+        1e-12,
+    );
+    Ok(())
+}
+
+#[test]
+fn new_hyperparameters_reach_a_replay() {
+    Process::with_gpus(1).run(|| {
+        let gpu = candle_accelerator::device(0)?;
+        let (x, twin) = (
+            Var::from_tensor(&wave(9, 1, &gpu)?)?,
+            Var::from_tensor(&wave(9, 1, &Device::Cpu)?)?,
+        );
+        let mut stock = candle_nn::AdamW::new_lr(vec![twin.clone()], 0.1)?;
+        let step = |optimiser: &mut AdamW, _: &[Tensor]| {
+            optimiser.backward_step(&x.sqr()?).map(|()| vec![])
+        };
+        // SAFETY: only this thread uses the GPU, and the variable outlives the graph.
+        let mut graph = unsafe {
+            candle_accelerator::Graph::capture(&gpu, AdamW::new_lr(vec![x.clone()], 0.1)?, step)
+        }?;
+        for beta1 in [0.9, 0.9, 0.5, 0.2] {
+            let params = ParamsAdamW {
+                lr: 0.1,
+                beta1,
+                beta2: beta1 / 2.0,
+                eps: beta1,
+                weight_decay: beta1,
+            };
+            stock.set_params(params.clone());
+            stock.backward_step(&twin.sqr()?)?;
+            graph.state_mut().set_params(params);
+            graph.run(&[])?;
+            assert_close(&x, &twin, 1e-6);
+        }
+        Ok(())
+    });
+}
+
 fn narrow_parameters_keep_f32_moments(device: &Device) -> Result<()> {
     for dtype in [DType::F16, DType::BF16] {
         let on_cpu = train::<AdamW>(&[301], 10, dtype, &Device::Cpu)?;
@@ -116,10 +161,8 @@ fn parameters_without_a_gradient_are_skipped(device: &Device) -> Result<()> {
 }
 
 fn bad_input_changes_nothing(device: &Device) -> Result<()> {
-    assert_fails(
-        AdamW::new_lr(vec![Var::new(1f64, device)?], 0.1),
-        &["AdamW", "F64"],
-    );
+    let narrow = Var::zeros(1, DType::F8E4M3, device)?;
+    assert_fails(AdamW::new_lr(vec![narrow], 0.1), &["AdamW", "F8E4M3"]);
     assert_fails(AdamW::new_lr(vec![], f64::NAN), &["lr", "NaN"]);
     assert_fails(
         AdamW::empty(ParamsAdamW {

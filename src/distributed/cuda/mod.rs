@@ -22,11 +22,12 @@ use self::worker::{Answer, GRACE, Request, Shared, Worker};
 use super::Config;
 use super::collective::Collective;
 use super::config::STARTUP_TIMEOUT_VARIABLE;
-use crate::element::with_element;
+use crate::dispatch::gpu::address;
+use crate::dispatch::with_element;
+use crate::dispatch::{checked_len, tensor_from};
 use crate::error::{During, Error, Result};
-use crate::op::{checked_len, tensor_from};
 use crate::platform;
-use crate::runtime::{self, address, outside_capture, refuse_in_capture};
+use crate::runtime::{self, outside_capture, refuse_in_capture};
 
 /// How long a dropped rank waits for NCCL, which may itself wait for the other ranks.
 const CLOSING_TIME: Duration = Duration::from_secs(5);

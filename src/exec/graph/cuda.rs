@@ -1,14 +1,28 @@
 //! Warm-up, capture and replay, around fixed inputs and outputs.
 
-use candle_core::backend::BackendStorage;
-use candle_core::{CpuStorage, CudaDevice, CudaStorage, Device, InplaceOp2, Layout, Tensor};
+use candle_core::{CudaDevice, Device, Tensor};
 
-use super::{OP, Runner, Step, copies, expect_signature, signature};
-use crate::element::with_element;
+use super::{Eager, OP, Runner, Step, copies, expect_signature, signature};
+use crate::dispatch::{self, Target, gpu, with_element};
 use crate::error::{During, Error, Result};
 use crate::runtime::{self, Captured};
 
-pub(super) struct Replayer {
+/// A GPU without memory pools cannot allocate in a graph, so it runs each step eagerly.
+pub(super) fn runner(device: &CudaDevice) -> Result<Box<dyn Runner>> {
+    if !runtime::Gpu::of(device).has_pools() {
+        return Ok(Box::new(Eager));
+    }
+    if device.is_event_tracking() {
+        let reason = "this handle tracks events; use the one from `candle_accelerator::device`";
+        return Err(Error::unsupported("Graph::capture", reason));
+    }
+    Ok(Box::new(Replayer {
+        device: device.clone(),
+        stage: Stage::Cold,
+    }))
+}
+
+struct Replayer {
     device: CudaDevice,
     stage: Stage,
 }
@@ -26,13 +40,6 @@ struct Buffers {
 }
 
 impl Replayer {
-    pub(super) fn new(device: &CudaDevice) -> Self {
-        Self {
-            device: device.clone(),
-            stage: Stage::Cold,
-        }
-    }
-
     /// Loads the kernels, makes the workspaces, and has candle cache the shapes that it uploads.
     fn warm_up(&self, inputs: &[Tensor], step: Step) -> Result<Buffers> {
         let inputs = copies(inputs)?;
@@ -84,6 +91,7 @@ impl Runner for Replayer {
             Stage::Warm(buffers) => copies(&buffers.outputs),
             Stage::Captured(graph, buffers) => {
                 let _pass = runtime::outside_capture(OP, runtime::ordinal(&self.device))?;
+                runtime::report_fault(runtime::ordinal(&self.device))?;
                 assign(&buffers.inputs, inputs)?;
                 graph.launch()?;
                 copies(&buffers.outputs)
@@ -97,43 +105,26 @@ impl Runner for Replayer {
 }
 
 fn assign(targets: &[Tensor], sources: &[Tensor]) -> Result<()> {
-    let assign_one = |(target, source): (&Tensor, _)| target.inplace_op2(source, &Assign);
-    Ok(targets.iter().zip(sources).try_for_each(assign_one)?)
+    let mut pairs = targets.iter().zip(sources);
+    pairs.try_for_each(|(target, source)| assign_one(target, source))
 }
 
-/// `slice_set` for every dtype, layout and rank.
-struct Assign;
-
-impl InplaceOp2 for Assign {
-    fn name(&self) -> &'static str {
-        OP
-    }
-
-    fn cpu_fwd(
-        &self,
-        _: &mut CpuStorage,
-        _: &Layout,
-        _: &CpuStorage,
-        _: &Layout,
-    ) -> candle_core::Result<()> {
-        Err(Error::argument(OP, "expected a GPU").into())
-    }
-
-    fn cuda_fwd(
-        &self,
-        target: &mut CudaStorage,
-        target_layout: &Layout,
-        source: &CudaStorage,
-        source_layout: &Layout,
-    ) -> candle_core::Result<()> {
-        with_element!(source.dtype(), OP, T => {
-            let values = runtime::contiguous::<T>(source, source_layout)?;
-            let mut target = runtime::view_mut::<T>(target, target_layout)?;
-            if !target.is_empty() {
+/// `slice_set` for every dtype, layout and rank. The target is a buffer that no source shares.
+fn assign_one(target: &Tensor, source: &Tensor) -> Result<()> {
+    let (storage, layout) = source.storage_and_layout();
+    let source = gpu::as_cuda(&storage)?;
+    dispatch::edit(OP, target, |buffer| {
+        let Target::Cuda(buffer) = buffer else {
+            return Err(Error::argument(OP, "expected a GPU"));
+        };
+        with_element!(target.dtype(), OP, T => {
+            let values = gpu::contiguous::<T>(source, layout)?;
+            let mut buffer = gpu::view_mut::<T>(buffer, target.layout())?;
+            if !buffer.is_empty() {
                 let stream = source.device.cuda_stream();
-                stream.memcpy_dtod(&values.view(), &mut target).during("cuMemcpyDtoDAsync")?;
+                stream.memcpy_dtod(&values.view(), &mut buffer).during("cuMemcpyDtoDAsync")?;
             }
             Ok(())
         })
-    }
+    })
 }

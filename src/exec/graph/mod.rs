@@ -7,8 +7,8 @@ use candle_core::{DType, Device, Shape, Tensor};
 
 use super::transfer::{copied, moved};
 use crate::device::{IntoDevice, device, with_device};
+use crate::dispatch::on_device;
 use crate::error::{Error, Result};
-use crate::op::DeviceOp;
 use crate::runtime::refuse_in_capture;
 
 const OP: &str = "Graph::run";
@@ -84,7 +84,12 @@ impl<S, F: FnMut(&mut S, &[Tensor]) -> candle_core::Result<Vec<Tensor>>> Graph<S
         let runner = if device.is_metal() {
             Box::new(Eager)
         } else {
-            ChooseRunner.run(&device)?
+            on_device!(
+                "Graph::capture",
+                &device,
+                cpu => Ok(Box::new(Eager) as Box<dyn Runner>),
+                cuda(device) => cuda::runner(device),
+            )?
         };
         Ok(Self {
             runner,
@@ -182,30 +187,4 @@ fn copies(tensors: &[Tensor]) -> Result<Vec<Tensor>> {
         device => copied(tensor, device),
     };
     tensors.iter().map(copy).collect()
-}
-
-struct ChooseRunner;
-
-impl DeviceOp for ChooseRunner {
-    type Output = Box<dyn Runner>;
-
-    fn name(&self) -> &'static str {
-        "Graph::capture"
-    }
-
-    fn cpu_fwd(self) -> Result<Self::Output> {
-        Ok(Box::new(Eager))
-    }
-
-    #[cfg(feature = "cuda")]
-    fn cuda_fwd(self, device: &candle_core::CudaDevice) -> Result<Self::Output> {
-        if !crate::runtime::Gpu::of(device).has_pools() {
-            return self.cpu_fwd();
-        }
-        if device.is_event_tracking() {
-            let reason = "this handle tracks events; use the one from `candle_accelerator::device`";
-            return Err(Error::unsupported(self.name(), reason));
-        }
-        Ok(Box::new(cuda::Replayer::new(device)))
-    }
 }

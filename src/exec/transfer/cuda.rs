@@ -1,29 +1,33 @@
 //! Copies to, from and between GPUs. Each moves only a view's own elements.
 
 use candle_core::backend::BackendDevice;
-use candle_core::{CudaDevice, CudaStorage, Layout, Storage, Tensor};
+use candle_core::{CudaDevice, Device, Storage, Tensor};
 
-use super::Arrival;
 use super::pinned::Uploader;
+use super::{Arrival, OP};
 use crate::backend::CudaBackend;
-use crate::element::Element;
+use crate::dispatch::{self, Element, View, cpu_storage, gpu, simd, tensor_from, with_element};
 use crate::error::{During, Result};
-use crate::op::{self, tensor_from};
 use crate::runtime::{self, outside_capture};
-use crate::simd;
 
-pub(super) fn upload<T: Element>(source: &Tensor, device: &CudaDevice) -> Result<Tensor> {
+pub(super) fn upload(source: &Tensor, device: &CudaDevice) -> Result<Tensor> {
     let (storage, layout) = source.storage_and_layout();
-    let values = op::cpu_values::<T>(op::as_cpu(&storage)?, layout)?;
-    let copy = CudaBackend::of(device).storage_from_slice(&values)?;
-    Ok(tensor_from(Storage::Cuda(copy), source.shape()))
+    with_element!(source.dtype(), OP, T => {
+        let values = dispatch::cpu_values::<T>(dispatch::as_cpu(&storage)?, layout)?;
+        let copy = CudaBackend::of(device).storage_from_slice(&values)?;
+        Ok(tensor_from(Storage::Cuda(copy), source.shape()))
+    })
 }
 
-pub(super) fn start_upload<T: Element>(source: &Tensor, device: &CudaDevice) -> Result<Arrival> {
+pub(super) fn start_upload(source: &Tensor, device: &CudaDevice) -> Result<Arrival> {
+    with_element!(source.dtype(), OP, T => start_upload_of::<T>(source, device))
+}
+
+fn start_upload_of<T: Element>(source: &Tensor, device: &CudaDevice) -> Result<Arrival> {
     let ordinal = runtime::ordinal(device);
     let _pass = outside_capture("transfer", ordinal)?;
     let (storage, layout) = source.storage_and_layout();
-    let values = op::cpu_values::<T>(op::as_cpu(&storage)?, layout)?;
+    let values = dispatch::cpu_values::<T>(dispatch::as_cpu(&storage)?, layout)?;
     let (copy, finished) = Uploader::of(ordinal)?.upload(&values)?;
 
     // Until it arrives the copy belongs to the side stream, so dropping it early is safe too.
@@ -42,9 +46,8 @@ pub(super) fn start_upload<T: Element>(source: &Tensor, device: &CudaDevice) -> 
     }))
 }
 
-pub(super) fn download<T: Element>(source: &Tensor, device: &CudaDevice) -> Result<Tensor> {
-    let (storage, layout) = source.storage_and_layout();
-    let values = runtime::contiguous::<T>(op::as_cuda(&storage)?, layout)?;
+pub(super) fn to_host<T: Element>(device: &CudaDevice, source: View) -> Result<Storage> {
+    let values = source.gpu_values::<T>()?;
     let mut host = simd::allocate(source.elem_count())?;
     host.resize(source.elem_count(), T::zero());
     if !host.is_empty() {
@@ -54,27 +57,24 @@ pub(super) fn download<T: Element>(source: &Tensor, device: &CudaDevice) -> Resu
             .during("cuMemcpyDtoHAsync")?;
         stream.synchronize().during("cuStreamSynchronize")?;
     }
-    Ok(tensor_from(
-        Storage::Cpu(T::to_cpu_storage_owned(host)),
-        source.shape(),
-    ))
+    Ok(cpu_storage(host))
 }
 
 /// The driver goes through the host by itself where two GPUs have no peer access.
 pub(super) fn copy<T: Element>(
-    source: &CudaStorage,
-    layout: &Layout,
-    target: &CudaDevice,
-) -> Result<CudaStorage> {
-    let values = runtime::contiguous::<T>(source, layout)?;
+    device: &CudaDevice,
+    target: &Device,
+    source: View,
+) -> Result<Storage> {
+    let (target, values) = (target.as_cuda_device()?, source.gpu_values::<T>()?);
     let mut copy = runtime::alloc::<T>(target, values.view().len())?;
     if !copy.is_empty() {
-        runtime::ordered(target, [&source.device], || {
+        runtime::ordered(target, [device], || {
             target
                 .cuda_stream()
                 .memcpy_dtod(&values.view(), &mut copy)
                 .during("a copy between GPUs")
         })?;
     }
-    Ok(T::wrap_cuda_slice(copy, target.clone()))
+    Ok(gpu::storage(copy, target))
 }

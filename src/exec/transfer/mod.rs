@@ -1,21 +1,22 @@
 //! Moving tensors between devices.
 
 mod containers;
+mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 #[cfg(feature = "cuda")]
 mod pinned;
 mod prefetch;
 
-use candle_core::backend::BackendStorage;
-use candle_core::{CpuStorage, CustomOp1, Device, Layout, Shape, Tensor, WithDType};
+use candle_core::{Device, Storage, Tensor};
 
-use crate::element::with_element;
-use crate::error::{Error, Result};
-use crate::op::{self, DeviceOp};
+use crate::dispatch::{self, Backward, Gradients, Op, kernel, on_device};
+use crate::error::Result;
 
 pub use containers::HoldsTensors;
 pub use prefetch::{Prefetch, Prefetched};
+
+const OP: &str = "transfer";
 
 /// A value whose tensors can move to another device: a `Tensor`, and whatever
 /// [holds some](HoldsTensors).
@@ -65,7 +66,12 @@ impl InFlight {
         value.visit_tensors(&mut |tensor| sources.push(tensor.clone()));
         let start = |source: &Tensor| match source.device() {
             Device::Cpu if non_blocking && device.is_cuda() && !source.track_op() => {
-                SideUpload(source).run(device)
+                on_device!(
+                    OP,
+                    device,
+                    cpu => Ok(arrived(source.clone())),
+                    cuda(device) => cuda::start_upload(source, device),
+                )
             }
             _ => moved(source, device).map(arrived),
         };
@@ -111,81 +117,40 @@ pub(crate) fn moved(source: &Tensor, device: &Device) -> Result<Tensor> {
         (Device::Metal(_), _) | (_, Device::Metal(_)) => source.to_device(device)?,
         // Only candle can record a gradient between host and GPU. It moves a view's whole storage.
         _ if source.track_op() => copied(source, from)?.to_device(device)?,
-        (Device::Cpu, _) => Upload(source).run(device)?,
-        (Device::Cuda(_), Device::Cpu) => Download(source).run(from)?,
+        (Device::Cpu, _) => on_device!(
+            OP,
+            device,
+            cpu => Ok(source.clone()),
+            cuda(device) => cuda::upload(source, device),
+        )?,
+        (Device::Cuda(_), Device::Cpu) => {
+            let values = kernel!(OP, with_element, to_host(; source))?;
+            dispatch::tensor_from(values, source.shape())
+        }
     })
 }
 
 /// A contiguous copy with new storage. `device` is the source's own, or both are GPUs.
 pub(crate) fn copied(source: &Tensor, device: &Device) -> Result<Tensor> {
-    Ok(source.apply_op1(CopyTo(device.clone()))?)
+    dispatch::apply(CopyTo(device.clone()), &[source], source.shape())
 }
 
 /// Unlike candle's copy between GPUs, this keeps the source alive until it has been read.
-struct CopyTo(#[cfg_attr(not(feature = "cuda"), expect(dead_code))] Device);
+struct CopyTo(Device);
 
-impl CustomOp1 for CopyTo {
+impl Op for CopyTo {
+    type Saved = ();
+
     fn name(&self) -> &'static str {
-        "transfer"
+        OP
     }
 
-    fn cpu_fwd(
-        &self,
-        storage: &CpuStorage,
-        layout: &Layout,
-    ) -> candle_core::Result<(CpuStorage, Shape)> {
-        with_element!(storage.dtype(), self.name(), T => {
-            let values = op::cpu_values::<T>(storage, layout)?.into_owned();
-            Ok((T::to_cpu_storage_owned(values), layout.shape().clone()))
-        })
+    fn forward(&self, inputs: &[&Tensor]) -> Result<(Storage, ())> {
+        let source = inputs[0];
+        Ok((kernel!(OP, with_element, copy(&self.0; source))?, ()))
     }
 
-    #[cfg(feature = "cuda")]
-    fn cuda_fwd(
-        &self,
-        storage: &candle_core::CudaStorage,
-        layout: &Layout,
-    ) -> candle_core::Result<(candle_core::CudaStorage, Shape)> {
-        with_element!(storage.dtype(), self.name(), T => {
-            let copy = cuda::copy::<T>(storage, layout, self.0.as_cuda_device()?)?;
-            Ok((copy, layout.shape().clone()))
-        })
-    }
-
-    fn bwd(
-        &self,
-        source: &Tensor,
-        _: &Tensor,
-        gradient: &Tensor,
-    ) -> candle_core::Result<Option<Tensor>> {
-        Ok(Some(moved(gradient, source.device())?))
+    fn backward(&self, pass: Backward<()>) -> Result<Gradients> {
+        Ok(vec![Some(moved(pass.grad, pass.inputs[0].device())?)])
     }
 }
-
-/// Defines a [`DeviceOp`] between the host and the GPU that it runs on.
-macro_rules! host_copy {
-    ($name:ident -> $output:ty, $function:ident) => {
-        struct $name<'a>(#[cfg_attr(not(feature = "cuda"), expect(dead_code))] &'a Tensor);
-
-        impl DeviceOp for $name<'_> {
-            type Output = $output;
-
-            fn name(&self) -> &'static str {
-                "transfer"
-            }
-
-            fn cpu_fwd(self) -> Result<$output> {
-                Err(Error::argument(self.name(), "expected a GPU"))
-            }
-
-            #[cfg(feature = "cuda")]
-            fn cuda_fwd(self, device: &candle_core::CudaDevice) -> Result<$output> {
-                with_element!(self.0.dtype(), self.name(), T => cuda::$function::<T>(self.0, device))
-            }
-        }
-    };
-}
-
-host_copy!(Upload -> Tensor, upload);
-host_copy!(SideUpload -> Arrival, start_upload);
-host_copy!(Download -> Tensor, download);

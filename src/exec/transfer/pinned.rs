@@ -7,10 +7,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use cudarc::driver::{CudaEvent, CudaSlice, CudaStream, DevicePtr, result, sys};
 
-use crate::element::Element;
+use crate::dispatch::Element;
+use crate::dispatch::simd;
 use crate::error::{During, Result};
 use crate::runtime::{self, PerGpu};
-use crate::simd;
 
 /// A larger upload goes in pieces, so the host fills one buffer while the GPU reads another.
 const BUFFER_BYTES: usize = 4 << 20;

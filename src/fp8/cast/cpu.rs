@@ -7,15 +7,21 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
-use candle_core::{CpuStorage, Layout};
+use candle_core::{CpuStorage, Layout, Storage};
 
 use super::Cast;
+use super::Parts;
 use super::loops::{self, BlockScales, Input, MAX_BLOCKS, TILE, Tile};
 use super::scale::Kind;
+use crate::Result;
+use crate::dispatch::{self, View, cpu_storage, simd};
 use crate::fp8::report::Tally;
-use crate::{Result, op, simd};
 
-pub(super) fn emulate<T: Input>(cast: &Cast, x: &[T]) -> Result<Vec<T>> {
+pub(super) fn emulated<T: Input>(cast: &Cast, x: View) -> Result<Storage> {
+    emulate(cast, &x.values::<T>()?).map(cpu_storage)
+}
+
+fn emulate<T: Input>(cast: &Cast, x: &[T]) -> Result<Vec<T>> {
     let mut values = simd::allocate(x.len())?;
     run(
         cast,
@@ -35,20 +41,20 @@ pub(super) fn emulate_in_place<T: Input>(
     if layout.is_contiguous() {
         run(
             cast,
-            Work::InPlace(op::cpu_values_mut::<T>(x, layout)?),
+            Work::InPlace(dispatch::cpu_values_mut::<T>(x, layout)?),
             None,
         );
         return Ok(());
     }
-    let mut values = op::cpu_values::<T>(x, layout)?.into_owned();
+    let mut values = dispatch::cpu_values::<T>(x, layout)?.into_owned();
     run(cast, Work::InPlace(&mut values), None);
-    let axes = op::merged_axes(layout);
+    let axes = dispatch::merged_axes(layout);
     let span = 1 + axes
         .iter()
         .map(|(size, stride)| (size - 1) * stride)
         .sum::<usize>();
     let reach = Layout::contiguous_with_offset(span, layout.start_offset());
-    scatter(&values, op::cpu_values_mut::<T>(x, &reach)?, &axes);
+    scatter(&values, dispatch::cpu_values_mut::<T>(x, &reach)?, &axes);
     Ok(())
 }
 
@@ -64,7 +70,13 @@ fn scatter<T: Copy>(values: &[T], target: &mut [T], axes: &[(usize, usize)]) {
 }
 
 /// The codes, the scales, and NVFP4's tensor scale.
-pub(super) fn quantize<T: Input>(cast: &Cast, x: &[T]) -> Result<(Vec<u8>, Vec<f32>, Option<f32>)> {
+pub(super) fn parts<T: Input>(cast: &Cast, x: View) -> Result<Parts> {
+    let (codes, scale_inv, tensor_scale) = quantize(cast, &x.values::<T>()?)?;
+    let tensor_scale = tensor_scale.map(|scale| cpu_storage(vec![scale]));
+    Ok((cpu_storage(codes), cpu_storage(scale_inv), tensor_scale))
+}
+
+fn quantize<T: Input>(cast: &Cast, x: &[T]) -> Result<(Vec<u8>, Vec<f32>, Option<f32>)> {
     let (mut codes, mut scale_inv) = (
         simd::allocate(x.len())?,
         simd::allocate(cast.tiling.blocks)?,
@@ -77,10 +89,10 @@ pub(super) fn quantize<T: Input>(cast: &Cast, x: &[T]) -> Result<(Vec<u8>, Vec<f
     Ok((codes, scale_inv, tensor_scale))
 }
 
-pub(super) fn tally<T: Input>(cast: &Cast, x: &[T]) -> Tally {
+pub(super) fn measured<T: Input>(cast: &Cast, x: View) -> Result<Tally> {
     let tally = Mutex::default();
-    run(cast, Work::Tally(x, &tally), None);
-    tally.into_inner().unwrap_or_else(PoisonError::into_inner)
+    run(cast, Work::Tally(&x.values::<T>()?, &tally), None);
+    Ok(tally.into_inner().unwrap_or_else(PoisonError::into_inner))
 }
 
 /// Returns NVFP4's tensor scale.

@@ -1,12 +1,12 @@
 //! The launches of a cast. Scales never leave the device.
 
-use candle_core::{CudaDevice, CudaStorage, Layout};
+use candle_core::{CudaDevice, CudaStorage, Layout, Storage};
 use cudarc::driver::{CudaSlice, DevicePtr, DevicePtrMut, DeviceRepr};
 
 use super::scale::Kind;
-use super::{Cast, Direction, Recipe};
+use super::{Cast, Direction, Parts, Recipe};
 use crate::Result;
-use crate::element::Float;
+use crate::dispatch::{Float, View, gpu};
 use crate::error::During;
 use crate::fp8::Scaling;
 use crate::fp8::launch::{MODULE, Teams};
@@ -31,13 +31,14 @@ struct Outputs {
 // SAFETY: it is `repr(C)` and plain data.
 unsafe impl DeviceRepr for Outputs {}
 
-pub(super) fn emulate<T: Float>(
-    cast: &Cast,
-    x: &CudaStorage,
-    layout: &Layout,
-) -> Result<CudaSlice<T>> {
+pub(super) fn emulated<T: Float>(device: &CudaDevice, cast: &Cast, x: View) -> Result<Storage> {
+    let values = emulate::<T>(cast, gpu::as_cuda(x.storage())?, x.layout())?;
+    Ok(gpu::storage(values, device))
+}
+
+fn emulate<T: Float>(cast: &Cast, x: &CudaStorage, layout: &Layout) -> Result<CudaSlice<T>> {
     let (device, stream) = (&x.device, x.device.cuda_stream());
-    let x = runtime::contiguous::<T>(x, layout)?;
+    let x = gpu::contiguous::<T>(x, layout)?;
     let mut result = runtime::alloc::<T>(device, cast.tiling.len)?;
     {
         let x = x.view();
@@ -65,7 +66,7 @@ pub(super) fn emulate_in_place<T: Float>(
         return scatter(&emulate::<T>(cast, x, layout)?, x, layout);
     }
     let (device, stream) = (x.device.clone(), x.device.cuda_stream());
-    let mut x = runtime::view_mut::<T>(x, layout)?;
+    let mut x = gpu::view_mut::<T>(x, layout)?;
     let (values, _written) = x.device_ptr_mut(&stream);
     launch::<T>(
         cast,
@@ -84,7 +85,7 @@ fn scatter<T: Float>(
     target: &mut CudaStorage,
     layout: &Layout,
 ) -> Result<()> {
-    let strides = runtime::Strides::of("fp8", layout)?;
+    let strides = gpu::Strides::of("fp8", layout)?;
     MODULE
         .kernel(&target.device, "fp8_scatter")?
         .arg(values)
@@ -99,12 +100,8 @@ fn scatter<T: Float>(
         .launch(Grid::threads(values.len()))
 }
 
-/// The codes, the scales, and NVFP4's tensor scale.
-type Parts = (CudaSlice<u8>, CudaSlice<f32>, Option<CudaSlice<f32>>);
-
-pub(super) fn quantize<T: Float>(cast: &Cast, x: &CudaStorage, layout: &Layout) -> Result<Parts> {
-    let (device, stream) = (&x.device, x.device.cuda_stream());
-    let x = runtime::contiguous::<T>(x, layout)?;
+pub(super) fn parts<T: Float>(device: &CudaDevice, cast: &Cast, x: View) -> Result<Parts> {
+    let (stream, x) = (device.cuda_stream(), x.gpu_values::<T>()?);
     let two_levels = cast.recipe.rule.kind == Kind::Nvfp4 && cast.tiling.len > 0;
     let mut parts = (
         runtime::alloc(device, cast.tiling.len)?,
@@ -130,17 +127,21 @@ pub(super) fn quantize<T: Float>(cast: &Cast, x: &CudaStorage, layout: &Layout) 
             },
         )?;
     }
-    Ok(parts)
+    let tensor_scale = parts.2.map(|scale| gpu::storage::<f32>(scale, device));
+    Ok((
+        gpu::storage::<u8>(parts.0, device),
+        gpu::storage::<f32>(parts.1, device),
+        tensor_scale,
+    ))
 }
 
-pub(super) fn tally<T: Float>(cast: &Cast, x: &CudaStorage, layout: &Layout) -> Result<Tally> {
+pub(super) fn measured<T: Float>(device: &CudaDevice, cast: &Cast, x: View) -> Result<Tally> {
     if cast.tiling.len == 0 {
         return Ok(Tally::default());
     }
-    let (device, stream) = (&x.device, x.device.cuda_stream());
-    let x = runtime::contiguous::<T>(x, layout)?;
+    let (stream, x) = (device.cuda_stream(), x.gpu_values::<T>()?);
     let mut words = [0; 5];
-    let mut sums = runtime::filled(device, 0i64, words.len())?;
+    let mut sums = gpu::filled(device, 0i64, words.len())?;
     {
         let x = x.view();
         let ((x, _read), (tally, _written)) = (x.device_ptr(&stream), sums.device_ptr_mut(&stream));
@@ -202,7 +203,7 @@ fn launch<T: Float>(cast: &Cast, device: &CudaDevice, x: u64, outputs: Outputs) 
 
 fn amax<T: Float>(device: &CudaDevice, x: u64, tiling: Tiling) -> Result<CudaSlice<u32>> {
     let teams = Teams::new::<T>(tiling);
-    let mut amax = runtime::filled(device, 0, tiling.blocks)?;
+    let mut amax = gpu::filled(device, 0, tiling.blocks)?;
     let kernel = MODULE.kernel_for(device, "fp8_amax", T::DTYPE)?;
     kernel
         .arg(&teams)

@@ -11,12 +11,12 @@ use half::{bf16, f16};
 
 use super::scale::{Kind, ScaleRule, Scales};
 use super::{Direction, Recipe, STREAM};
-use crate::element::Float;
+use crate::dispatch::Float;
+use crate::dispatch::simd::vectorised;
 use crate::fp8::codec::{self, Codec, SIGN};
 use crate::fp8::report::Tally;
 use crate::fp8::scaling::{MX_BLOCK, NVFP4_BLOCK};
 use crate::random::philox;
-use crate::simd::vectorised;
 
 /// The most elements that are rounded at a time: with their results, they fit the L1 cache.
 pub(super) const TILE: usize = 2048;

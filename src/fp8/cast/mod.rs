@@ -9,15 +9,14 @@ mod scale;
 #[cfg(test)]
 mod tests;
 
-use candle_core::backend::BackendStorage;
-use candle_core::{CpuStorage, CustomOp1, InplaceOp1, Layout, Shape, Storage, Tensor, WithDType};
+use candle_core::{DeviceLocation, Storage, Tensor};
 
 use super::codec::Codec;
 use super::report::Tally;
 use super::tiling::Tiling;
 use super::{Overflow, Quantized, Quantizer, Rounding};
-use crate::element::with_float;
-use crate::op::{self, DeviceOp};
+use crate::dispatch::{self, Backward, Gradients, Op, Target, kernel, tensor_from, with_float};
+use crate::runtime::outside_capture;
 use crate::{Error, Result};
 use scale::{Kind, ScaleRule};
 
@@ -53,7 +52,7 @@ impl Cast {
     /// Blocks are laid out as if `x` had the shape `dims`.
     fn new(quantizer: &Quantizer, x: &Tensor, dims: &[usize]) -> Result<Self> {
         quantizer.validate()?;
-        op::checked_len(x.shape(), x.dtype())?;
+        dispatch::checked_len(x.shape(), x.dtype())?;
         let Quantizer {
             format,
             scaling,
@@ -95,17 +94,11 @@ impl Emulate {
 
     /// Blocks are laid out as if `x` had the shape `dims`.
     pub(super) fn new(quantizer: &Quantizer, x: &Tensor, dims: &[usize]) -> Result<Self> {
-        if x.device().is_metal() {
-            return Err(Error::unsupported(
-                Self::NAME,
-                "runs on the CPU and on CUDA, not on Metal",
-            ));
-        }
         Cast::new(quantizer, x, dims).map(Self)
     }
 
     pub(super) fn apply(self, x: &Tensor) -> candle_core::Result<Tensor> {
-        x.apply_op1(self)
+        Ok(dispatch::apply(self, &[x], x.shape())?)
     }
 
     pub(super) fn apply_in_place(self, x: &Tensor) -> candle_core::Result<()> {
@@ -116,171 +109,60 @@ impl Emulate {
         } else if x.elem_count() == 0 {
             return self.apply(x).map(drop);
         } else {
-            return x.inplace_op1(&self);
+            return Ok(self.overwrite(x)?);
         };
         Err(Error::argument(Self::IN_PLACE, reason).into())
     }
+
+    fn overwrite(&self, x: &Tensor) -> Result<()> {
+        dispatch::edit(Self::IN_PLACE, x, |target| {
+            with_float!(x.dtype(), Self::IN_PLACE, T => match target {
+                Target::Cpu(storage) => cpu::emulate_in_place::<T>(&self.0, storage, x.layout()),
+                #[cfg(feature = "cuda")]
+                Target::Cuda(storage) => cuda::emulate_in_place::<T>(&self.0, storage, x.layout()),
+            })
+        })
+    }
 }
 
-impl CustomOp1 for Emulate {
+impl Op for Emulate {
+    type Saved = ();
+
     fn name(&self) -> &'static str {
         Self::NAME
     }
 
-    fn cpu_fwd(&self, x: &CpuStorage, layout: &Layout) -> candle_core::Result<(CpuStorage, Shape)> {
-        with_float!(x.dtype(), Self::NAME, T => {
-            let values = cpu::emulate(&self.0, &op::cpu_values::<T>(x, layout)?)?;
-            Ok((T::to_cpu_storage_owned(values), layout.shape().clone()))
-        })
+    fn forward(&self, inputs: &[&Tensor]) -> Result<(Storage, ())> {
+        let x = inputs[0];
+        Ok((kernel!(Self::NAME, with_float, emulated(&self.0; x))?, ()))
     }
 
-    #[cfg(feature = "cuda")]
-    fn cuda_fwd(
-        &self,
-        x: &candle_core::CudaStorage,
-        layout: &Layout,
-    ) -> candle_core::Result<(candle_core::CudaStorage, Shape)> {
-        with_float!(x.dtype(), Self::NAME, T => {
-            let values = cuda::emulate::<T>(&self.0, x, layout)?;
-            let storage = candle_core::CudaStorage::wrap_cuda_slice(values, x.device.clone());
-            Ok((storage, layout.shape().clone()))
-        })
-    }
-
-    fn bwd(&self, _: &Tensor, _: &Tensor, grad: &Tensor) -> candle_core::Result<Option<Tensor>> {
-        Ok(Some(grad.clone()))
+    fn backward(&self, pass: Backward<()>) -> Result<Gradients> {
+        Ok(vec![Some(pass.grad.clone())])
     }
 }
 
-impl InplaceOp1 for Emulate {
-    fn name(&self) -> &'static str {
-        Self::IN_PLACE
-    }
+/// The codes, the inverse scales, and NVFP4's scale for the whole tensor.
+type Parts = (Storage, Storage, Option<Storage>);
 
-    fn cpu_fwd(&self, x: &mut CpuStorage, layout: &Layout) -> candle_core::Result<()> {
-        with_float!(x.dtype(), Self::IN_PLACE, T => {
-            Ok(cpu::emulate_in_place::<T>(&self.0, x, layout)?)
-        })
-    }
-
-    #[cfg(feature = "cuda")]
-    fn cuda_fwd(
-        &self,
-        x: &mut candle_core::CudaStorage,
-        layout: &Layout,
-    ) -> candle_core::Result<()> {
-        with_float!(x.dtype(), Self::IN_PLACE, T => {
-            Ok(cuda::emulate_in_place::<T>(&self.0, x, layout)?)
-        })
-    }
+pub(super) fn quantize(quantizer: &Quantizer, x: &Tensor) -> Result<Quantized> {
+    let cast = Cast::new(quantizer, x, x.dims())?;
+    let (codes, scale_inv, tensor_scale) = kernel!("fp8::quantize", with_float, parts(&cast; x))?;
+    Ok(Quantized {
+        format: quantizer.format,
+        scaling: quantizer.scaling,
+        codes: tensor_from(codes, x.shape()),
+        scale_inv: tensor_from(scale_inv, quantizer.scaling.scale_dims(x.dims())),
+        tensor_scale: tensor_scale.map(|scale| tensor_from(scale, ())),
+    })
 }
 
-pub(super) struct Quantize<'a> {
-    quantizer: &'a Quantizer,
-    cast: Cast,
-    x: &'a Tensor,
-}
-
-impl<'a> Quantize<'a> {
-    pub(super) fn new(quantizer: &'a Quantizer, x: &'a Tensor) -> Result<Self> {
-        Ok(Self {
-            quantizer,
-            cast: Cast::new(quantizer, x, x.dims())?,
-            x,
-        })
-    }
-
-    fn scale_dims(&self) -> Vec<usize> {
-        self.quantizer.scaling.scale_dims(self.x.dims())
-    }
-
-    fn finish(&self, codes: Tensor, scale_inv: Tensor, tensor_scale: Option<Tensor>) -> Quantized {
-        let Quantizer {
-            format, scaling, ..
-        } = *self.quantizer;
-        Quantized {
-            format,
-            scaling,
-            codes,
-            scale_inv,
-            tensor_scale,
-        }
-    }
-}
-
-impl DeviceOp for Quantize<'_> {
-    type Output = Quantized;
-
-    fn name(&self) -> &'static str {
-        "fp8::quantize"
-    }
-
-    fn cpu_fwd(self) -> Result<Quantized> {
-        fn tensor<T: WithDType>(values: Vec<T>, dims: &[usize]) -> Tensor {
-            op::tensor_from(Storage::Cpu(T::to_cpu_storage_owned(values)), dims)
-        }
-        let (storage, layout) = self.x.storage_and_layout();
-        with_float!(self.x.dtype(), self.name(), T => {
-            let x = op::cpu_values::<T>(op::as_cpu(&storage)?, layout)?;
-            let (codes, scale_inv, tensor_scale) = cpu::quantize(&self.cast, &x)?;
-            Ok(self.finish(
-                tensor(codes, layout.dims()),
-                tensor(scale_inv, &self.scale_dims()),
-                tensor_scale.map(|scale| tensor(vec![scale], &[])),
-            ))
-        })
-    }
-
-    #[cfg(feature = "cuda")]
-    fn cuda_fwd(self, device: &candle_core::CudaDevice) -> Result<Quantized> {
-        use super::launch::tensor;
-        let (storage, layout) = self.x.storage_and_layout();
-        with_float!(self.x.dtype(), self.name(), T => {
-            let x = op::as_cuda(&storage)?;
-            let (codes, scale_inv, tensor_scale) = cuda::quantize::<T>(&self.cast, x, layout)?;
-            Ok(self.finish(
-                tensor(codes, device, layout.dims()),
-                tensor(scale_inv, device, self.scale_dims()),
-                tensor_scale.map(|scale| tensor(scale, device, ())),
-            ))
-        })
-    }
-}
-
-pub(super) struct Measure<'a> {
-    cast: Cast,
-    x: &'a Tensor,
-}
-
-impl<'a> Measure<'a> {
-    pub(super) fn new(quantizer: &Quantizer, x: &'a Tensor) -> Result<Self> {
-        Ok(Self {
-            cast: Cast::new(quantizer, x, x.dims())?,
-            x,
-        })
-    }
-}
-
-impl DeviceOp for Measure<'_> {
-    type Output = Tally;
-
-    fn name(&self) -> &'static str {
-        "fp8::error_report"
-    }
-
-    fn cpu_fwd(self) -> Result<Tally> {
-        let (storage, layout) = self.x.storage_and_layout();
-        with_float!(self.x.dtype(), self.name(), T => {
-            Ok(cpu::tally(&self.cast, &op::cpu_values::<T>(op::as_cpu(&storage)?, layout)?))
-        })
-    }
-
-    #[cfg(feature = "cuda")]
-    fn cuda_fwd(self, device: &candle_core::CudaDevice) -> Result<Tally> {
-        let _pass = crate::runtime::outside_capture(self.name(), crate::runtime::ordinal(device))?;
-        let (storage, layout) = self.x.storage_and_layout();
-        with_float!(self.x.dtype(), self.name(), T => {
-            cuda::tally::<T>(&self.cast, op::as_cuda(&storage)?, layout)
-        })
-    }
+pub(super) fn measure(quantizer: &Quantizer, x: &Tensor) -> Result<Tally> {
+    const OP: &str = "fp8::error_report";
+    let cast = Cast::new(quantizer, x, x.dims())?;
+    let _pass = match x.device().location() {
+        DeviceLocation::Cuda { gpu_id } => Some(outside_capture(OP, gpu_id)?),
+        _ => None,
+    };
+    kernel!(OP, with_float, measured(&cast; x))
 }

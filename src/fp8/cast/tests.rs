@@ -5,9 +5,9 @@ use std::ops::RangeInclusive;
 use candle_core::{DType, Device, Result, Tensor};
 use rayon::prelude::*;
 
+use crate::dispatch::simd::testing::for_each_isa;
 use crate::fp8::codec::{EXPONENT, SIGN};
 use crate::fp8::{Format, MxScale, Overflow, Quantizer, Rounding, Scaling};
-use crate::simd::testing::for_each_isa;
 
 /// Few enough to stay on this thread, where the choice of instruction set holds, and for the
 /// allocator to keep their pages between batches.

@@ -1,23 +1,24 @@
 //! Dequantising on the CPU.
 
-use candle_core::{Storage, Tensor};
+use candle_core::Storage;
 
-use crate::element::Float;
+use crate::Result;
+use crate::dispatch::simd::{self, Sink, vectorised};
+use crate::dispatch::{Float, View, cpu_storage};
 use crate::fp8::Quantized;
 use crate::fp8::codec::Codec;
 use crate::fp8::tiling::Tiling;
-use crate::simd::{self, Sink, vectorised};
-use crate::{Result, op};
 
-pub(super) fn dequantize<T: Float>(source: &Quantized) -> Result<Tensor> {
-    let (codes, layout) = source.codes.storage_and_layout();
-    let (scales, scale_layout) = source.scale_inv.storage_and_layout();
-    let codes = op::cpu_values::<u8>(op::as_cpu(&codes)?, layout)?;
-    let scales = op::cpu_values::<f32>(op::as_cpu(&scales)?, scale_layout)?;
+pub(super) fn dequantize<T: Float>(
+    source: &Quantized,
+    codes: View,
+    scales: View,
+) -> Result<Storage> {
     let (codec, tiling) = (
         source.format.codec(),
-        Tiling::new(source.scaling, layout.dims()),
+        Tiling::new(source.scaling, codes.dims()),
     );
+    let (codes, scales) = (codes.values::<u8>()?, scales.values::<f32>()?);
     let values = simd::collect(tiling.len, 1, |mut start, sink| {
         let end = start + sink.remaining();
         while start < end {
@@ -28,10 +29,7 @@ pub(super) fn dequantize<T: Float>(source: &Quantized) -> Result<Tensor> {
             start = stop;
         }
     })?;
-    Ok(op::tensor_from(
-        Storage::Cpu(T::to_cpu_storage_owned(values)),
-        layout.shape(),
-    ))
+    Ok(cpu_storage::<T>(values))
 }
 
 /// Decodes part of a row, which may start inside a block.

@@ -8,27 +8,10 @@ use candle_core::{DType, Tensor};
 
 use super::Quantized;
 use crate::Result;
-use crate::element::with_float;
-use crate::op::DeviceOp;
+use crate::dispatch::{kernel, tensor_from};
 
-pub(super) struct Dequantize<'a> {
-    pub(super) source: &'a Quantized,
-    pub(super) dtype: DType,
-}
-
-impl DeviceOp for Dequantize<'_> {
-    type Output = Tensor;
-
-    fn name(&self) -> &'static str {
-        "fp8::dequantize"
-    }
-
-    fn cpu_fwd(self) -> Result<Tensor> {
-        with_float!(self.dtype, self.name(), T => cpu::dequantize::<T>(self.source))
-    }
-
-    #[cfg(feature = "cuda")]
-    fn cuda_fwd(self, device: &candle_core::CudaDevice) -> Result<Tensor> {
-        with_float!(self.dtype, self.name(), T => cuda::dequantize::<T>(device, self.source))
-    }
+pub(super) fn dequantize(source: &Quantized, dtype: DType) -> Result<Tensor> {
+    let (codes, scales) = (&source.codes, &source.scale_inv);
+    let values = kernel!("fp8::dequantize", with_float(dtype), dequantize(source; codes, scales))?;
+    Ok(tensor_from(values, codes.shape()))
 }

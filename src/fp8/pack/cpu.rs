@@ -1,9 +1,14 @@
 //! Packing and unpacking on the CPU. `cols` is the number of codes in a row.
 
-use crate::Result;
-use crate::simd::{self, vectorised};
+use candle_core::Storage;
 
-pub(super) fn pack(codes: &[u8], cols: usize) -> Result<Vec<u8>> {
+use super::row_len;
+use crate::Result;
+use crate::dispatch::simd::{self, vectorised};
+use crate::dispatch::{View, cpu_storage};
+
+pub(super) fn pack(codes: View) -> Result<Storage> {
+    let (cols, codes) = (row_len(codes.dims()), codes.values::<u8>()?);
     let (cols, width) = (cols.max(1), cols.max(1).div_ceil(2));
     simd::collect(codes.len() / cols * width, width, |start, sink| {
         let rows = codes[start / width * cols..]
@@ -15,6 +20,7 @@ pub(super) fn pack(codes: &[u8], cols: usize) -> Result<Vec<u8>> {
             sink.map(last, |low| low & 0xF);
         })
     })
+    .map(cpu_storage)
 }
 
 pub(super) fn unpack(bytes: &[u8], cols: usize) -> Result<Vec<u8>> {

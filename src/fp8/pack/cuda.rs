@@ -1,17 +1,19 @@
 //! Packing on a GPU.
 
-use candle_core::{CudaDevice, Tensor};
+use candle_core::{CudaDevice, Storage};
 
 use super::{packed_dims, row_len};
-use crate::fp8::launch::{MODULE, tensor};
+use crate::Result;
+use crate::dispatch::{View, gpu};
+use crate::fp8::launch::MODULE;
 use crate::runtime::{self, Grid};
-use crate::{Result, op};
 
-pub(super) fn pack(device: &CudaDevice, codes: &Tensor) -> Result<Tensor> {
-    let (storage, layout) = codes.storage_and_layout();
-    let (dims, cols) = (packed_dims(layout.dims()), row_len(layout.dims()));
-    let len = dims.iter().product();
-    let codes = runtime::contiguous::<u8>(op::as_cuda(&storage)?, layout)?;
+pub(super) fn pack(device: &CudaDevice, codes: View) -> Result<Storage> {
+    let (len, cols) = (
+        packed_dims(codes.dims()).iter().product(),
+        row_len(codes.dims()),
+    );
+    let codes = codes.gpu_values::<u8>()?;
     let mut bytes = runtime::alloc::<u8>(device, len)?;
     let kernel = MODULE.kernel(device, "fp8_pack")?;
     kernel
@@ -20,5 +22,5 @@ pub(super) fn pack(device: &CudaDevice, codes: &Tensor) -> Result<Tensor> {
         .arg(&len)
         .arg(&cols)
         .launch(Grid::packets::<u8>(len))?;
-    Ok(tensor(bytes, device, dims))
+    Ok(gpu::storage(bytes, device))
 }

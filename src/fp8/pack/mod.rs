@@ -4,13 +4,13 @@ mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 
-use candle_core::{CpuStorage, Storage, Tensor};
+use candle_core::Tensor;
 
 use crate::Result;
-use crate::op::{self, DeviceOp};
+use crate::dispatch::{kernel, tensor_from};
 
 /// The shape of the bytes that hold codes of shape `dims`. A scalar counts as a row of one.
-pub(super) fn packed_dims(dims: &[usize]) -> Vec<usize> {
+pub(crate) fn packed_dims(dims: &[usize]) -> Vec<usize> {
     [
         &dims[..dims.len().saturating_sub(1)],
         &[row_len(dims).div_ceil(2)],
@@ -23,31 +23,12 @@ fn row_len(dims: &[usize]) -> usize {
 }
 
 /// The codes of shape `dims` that `bytes` hold.
-pub(super) fn unpack(bytes: &[u8], dims: &[usize]) -> Result<Vec<u8>> {
+pub(crate) fn unpack(bytes: &[u8], dims: &[usize]) -> Result<Vec<u8>> {
     cpu::unpack(bytes, row_len(dims))
 }
 
-pub(super) struct Pack<'a>(pub(super) &'a Tensor);
-
-impl DeviceOp for Pack<'_> {
-    type Output = Tensor;
-
-    fn name(&self) -> &'static str {
-        "fp8::packed_codes"
-    }
-
-    fn cpu_fwd(self) -> Result<Tensor> {
-        let (storage, layout) = self.0.storage_and_layout();
-        let codes = op::cpu_values(op::as_cpu(&storage)?, layout)?;
-        let bytes = CpuStorage::U8(cpu::pack(&codes, row_len(layout.dims()))?);
-        Ok(op::tensor_from(
-            Storage::Cpu(bytes),
-            packed_dims(layout.dims()),
-        ))
-    }
-
-    #[cfg(feature = "cuda")]
-    fn cuda_fwd(self, device: &candle_core::CudaDevice) -> Result<Tensor> {
-        cuda::pack(device, self.0)
-    }
+pub(super) fn pack(codes: &Tensor) -> Result<Tensor> {
+    let dims = packed_dims(codes.dims());
+    let bytes = kernel!("fp8::packed_codes", pack(; codes))?;
+    Ok(tensor_from(bytes, dims))
 }

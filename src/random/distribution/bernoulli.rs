@@ -3,16 +3,16 @@
 use std::marker::PhantomData;
 
 use super::Distribution;
-use crate::element::Element;
+use crate::dispatch::Element;
+use crate::dispatch::simd::Sink;
 use crate::error::{Error, Result};
 use crate::random::philox::{Words, blocks_for};
 use crate::runtime::Position;
-use crate::simd::Sink;
 
 /// `with_dtype` for the dtypes that masks come in.
 macro_rules! with_mask {
     ($dtype:expr, $op:expr, $t:ident => $body:expr) => {
-        $crate::element::with_dtype!(
+        $crate::dispatch::with_dtype!(
             $dtype, $op, [U8: u8, F32: f32, F64: f64, F16: half::f16, BF16: half::bf16], $t => $body
         )
     };

@@ -5,10 +5,10 @@ use std::sync::LazyLock;
 use candle_core::{CpuStorage, WithDType};
 
 use super::{Distribution, Fill};
+use crate::dispatch::simd::{self, Sink, vectorised};
 use crate::error::Result;
 use crate::random::philox::{TILE_BYTES, Word, Words, word_at};
 use crate::runtime::{Position, Sequence};
-use crate::simd::{self, Sink, vectorised};
 
 pub(super) fn fill<D: Distribution>(
     Fill {

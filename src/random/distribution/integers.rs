@@ -5,11 +5,11 @@ use std::ops::Range;
 
 use super::Distribution;
 use super::cpu::fill_by_rejection;
-use crate::element::Element;
+use crate::dispatch::Element;
+use crate::dispatch::simd::Sink;
 use crate::error::{Error, Result};
 use crate::random::philox::blocks_for;
 use crate::runtime::Position;
-use crate::simd::Sink;
 
 /// A smaller range takes 32 bits a value, and a larger one 64, so that rejection stays rare.
 const NARROW: u64 = 1 << 26;
@@ -34,7 +34,7 @@ integers!(u8, u32, i16, i32, i64);
 /// `with_dtype` for every [`Integer`].
 macro_rules! with_integer {
     ($dtype:expr, $op:expr, $t:ident => $body:expr) => {
-        $crate::element::with_dtype!(
+        $crate::dispatch::with_dtype!(
             $dtype, $op, [U8: u8, U32: u32, I16: i16, I32: i32, I64: i64], $t => $body
         )
     };

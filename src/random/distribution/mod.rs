@@ -16,11 +16,10 @@ mod uniform;
 use candle_core::{Device, Shape, Storage, WithDType};
 
 use super::Generator;
-use crate::element::Element;
-use crate::error::Result;
-use crate::op::{DeviceOp, checked_len};
+use crate::dispatch::Element;
+use crate::dispatch::simd::Sink;
+use crate::dispatch::{checked_len, on_device};
 use crate::runtime::Position;
-use crate::simd::Sink;
 
 pub(super) use bernoulli::{Bernoulli, check_probability, with_mask};
 pub(super) use integers::{Integer, Integers, with_integer};
@@ -49,33 +48,21 @@ pub(super) fn sample<D: Distribution>(
     device: &Device,
 ) -> candle_core::Result<Storage> {
     let len = checked_len(shape, D::Value::DTYPE)?;
-    Ok(Fill {
+    let fill = Fill {
         distribution,
         generator,
         len,
-    }
-    .run(device)?)
+    };
+    Ok(on_device!(
+        D::NAME,
+        device,
+        cpu => cpu::fill(fill).map(Storage::Cpu),
+        cuda(device) => cuda::fill(fill, device).map(Storage::Cuda),
+    )?)
 }
 
 struct Fill<'a, D> {
     distribution: D,
     generator: &'a Generator,
     len: usize,
-}
-
-impl<D: Distribution> DeviceOp for Fill<'_, D> {
-    type Output = Storage;
-
-    fn name(&self) -> &'static str {
-        D::NAME
-    }
-
-    fn cpu_fwd(self) -> Result<Storage> {
-        cpu::fill(self).map(Storage::Cpu)
-    }
-
-    #[cfg(feature = "cuda")]
-    fn cuda_fwd(self, device: &candle_core::CudaDevice) -> Result<Storage> {
-        cuda::fill(self, device).map(Storage::Cuda)
-    }
 }

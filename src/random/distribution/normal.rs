@@ -1,11 +1,11 @@
 //! Normal floats: two words give two values.
 
 use super::Distribution;
+use crate::dispatch::simd::Sink;
 use crate::error::{Error, Result};
 use crate::random::math::{Real, Sample, exponential, point_at};
 use crate::random::philox::{TILE_BYTES, Words, blocks_for};
 use crate::runtime::Position;
-use crate::simd::Sink;
 
 #[derive(Clone, Copy)]
 #[repr(C)]

@@ -7,10 +7,10 @@
 use std::marker::PhantomData;
 
 use super::{Distribution, Integer};
+use crate::dispatch::simd::Sink;
 use crate::error::{Error, Result};
 use crate::random::philox::{self, blocks_for};
 use crate::runtime::Position;
-use crate::simd::Sink;
 
 const ROUNDS: usize = 12;
 /// A network narrower than this would need more rounds to mix.
@@ -20,7 +20,7 @@ const TILE: usize = 512;
 /// `with_dtype` for the dtypes that index a tensor of any length.
 macro_rules! with_index {
     ($dtype:expr, $op:expr, $t:ident => $body:expr) => {
-        $crate::element::with_dtype!($dtype, $op, [U32: u32, I64: i64], $t => $body)
+        $crate::dispatch::with_dtype!($dtype, $op, [U32: u32, I64: i64], $t => $body)
     };
 }
 pub(in crate::random) use with_index;

@@ -9,11 +9,11 @@ use candle_core::WithDType;
 
 use super::cpu::fill_by_rejection;
 use super::{Distribution, Normal};
+use crate::dispatch::simd::Sink;
 use crate::error::{Error, Result};
 use crate::random::math::{Real, Sample, clamp, exponential, normal_pair};
 use crate::random::philox::blocks_for;
 use crate::runtime::Position;
-use crate::simd::Sink;
 
 /// Further from the mean than this many standard deviations, squares would overflow.
 const FURTHEST: f64 = 1e100;

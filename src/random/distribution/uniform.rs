@@ -5,11 +5,11 @@ use std::ops::Range;
 use candle_core::WithDType;
 
 use super::Distribution;
+use crate::dispatch::simd::Sink;
 use crate::error::{Error, Result};
 use crate::random::math::{Real, Sample, clamp};
 use crate::random::philox::{Words, blocks_for};
 use crate::runtime::Position;
-use crate::simd::Sink;
 
 #[derive(Clone, Copy)]
 #[repr(C)]

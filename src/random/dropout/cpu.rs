@@ -1,21 +1,17 @@
 //! Dropout on the CPU.
 
-use candle_core::{CpuStorage, Layout};
+use candle_core::Storage;
 
 use super::{Dropout, blocks};
+use crate::dispatch::simd::{self, Sink, vectorised};
+use crate::dispatch::{View, cpu_storage};
 use crate::error::Result;
-use crate::op::cpu_values;
 use crate::random::math::{Real, Sample};
 use crate::random::philox::{Words, halves};
 use crate::runtime::{Position, Sequence};
-use crate::simd::{self, Sink, vectorised};
 
-pub(super) fn apply<T: Sample>(
-    op: &Dropout,
-    storage: &CpuStorage,
-    layout: &Layout,
-) -> Result<CpuStorage> {
-    let input = cpu_values::<T>(storage, layout)?;
+pub(super) fn apply<T: Sample>(op: &Dropout, input: View) -> Result<Storage> {
+    let input = input.values::<T>()?;
     let output = simd::collect(input.len(), 2, |start, sink| {
         let position = *op
             .on_cpu
@@ -30,7 +26,7 @@ pub(super) fn apply<T: Sample>(
             sink
         ));
     })?;
-    Ok(T::to_cpu_storage_owned(output))
+    Ok(cpu_storage(output))
 }
 
 #[inline(always)]

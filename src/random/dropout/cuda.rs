@@ -1,23 +1,17 @@
 //! Dropout on a GPU.
 
-use candle_core::{CudaStorage, Layout};
+use candle_core::{CudaDevice, Storage};
 
 use super::{Dropout, OP, blocks};
+use crate::dispatch::{View, gpu};
 use crate::error::Result;
 use crate::random::math::{Real, Sample};
 use crate::runtime::{self, Grid, Module, module};
 
-pub(super) use crate::runtime::Draw;
-
 static MODULE: Module = module!("random_dropout");
 
-pub(super) fn apply<T: Sample>(
-    op: &Dropout,
-    storage: &CudaStorage,
-    layout: &Layout,
-) -> Result<CudaStorage> {
-    let (device, input) = (&storage.device, runtime::contiguous::<T>(storage, layout)?);
-    let len = layout.shape().elem_count();
+pub(super) fn apply<T: Sample>(device: &CudaDevice, op: &Dropout, input: View) -> Result<Storage> {
+    let (len, input) = (input.elem_count(), input.gpu_values::<T>()?);
     let mut output = runtime::alloc::<T>(device, len)?;
     let kernel = MODULE.kernel_for(device, OP, T::DTYPE)?;
     let draw = match op.on_gpu.get() {
@@ -35,5 +29,5 @@ pub(super) fn apply<T: Sample>(
         .arg(&op.threshold)
         .arg(&T::Real::of(op.scale))
         .launch(Grid::packets::<T>(len))?;
-    Ok(CudaStorage::wrap_cuda_slice(output, device.clone()))
+    Ok(gpu::storage(output, device))
 }

@@ -2,19 +2,18 @@
 
 use std::sync::LazyLock;
 
-use candle_core::{CpuStorage, WithDType};
+use candle_core::{Storage, WithDType};
 
 use super::{Multinomial, Summary};
+use crate::dispatch::simd::{self, vectorised};
+use crate::dispatch::{View, cpu_storage};
 use crate::error::Result;
-use crate::op::{as_cpu, cpu_values};
 use crate::random::math::{Sample, exponential};
 use crate::random::philox::Words;
 use crate::runtime::Sequence;
-use crate::simd::{self, vectorised};
 
-pub(super) fn sample<T: Sample>(op: &Multinomial) -> Result<CpuStorage> {
-    let (storage, layout) = op.weights.storage_and_layout();
-    let weights = cpu_values::<T>(as_cpu(&storage)?, layout)?;
+pub(super) fn sample<T: Sample>(op: &Multinomial, weights: View) -> Result<Storage> {
+    let weights = weights.values::<T>()?;
     let mut summaries = simd::allocate(op.rows)?;
     vectorised!({
         for row in weights.chunks_exact(op.categories) {
@@ -27,7 +26,7 @@ pub(super) fn sample<T: Sample>(op: &Multinomial) -> Result<CpuStorage> {
     } else {
         search(op, &running_sums(op, &weights, &summaries)?)
     };
-    indices.map(CpuStorage::U32)
+    indices.map(cpu_storage)
 }
 
 /// Exact, except that adding zero turns -0 into 0.

@@ -2,30 +2,34 @@
 
 use std::mem;
 
-use candle_core::{CudaDevice, CudaStorage};
+use candle_core::{CudaDevice, Storage};
 use cudarc::driver::{CudaSlice, DeviceRepr};
 
 use super::{Multinomial, Summary};
+use crate::dispatch::View;
+use crate::dispatch::gpu::{self, Contiguous};
 use crate::error::{During, Result};
-use crate::op::as_cuda;
 use crate::random::math::Sample;
-use crate::runtime::{self, Contiguous, Grid, Module, module};
+use crate::runtime::{self, Grid, Module, module};
 
 static MODULE: Module = module!("random_multinomial");
 
 // SAFETY: it is `repr(C)` and plain data.
 unsafe impl DeviceRepr for Summary {}
 
-pub(super) fn sample<T: Sample>(op: &Multinomial, device: &CudaDevice) -> Result<CudaStorage> {
-    let (storage, layout) = op.weights.storage_and_layout();
-    let weights = runtime::contiguous::<T>(as_cuda(&storage)?, layout)?;
+pub(super) fn sample<T: Sample>(
+    device: &CudaDevice,
+    op: &Multinomial,
+    weights: View,
+) -> Result<Storage> {
+    let weights = weights.gpu_values::<T>()?;
     let mut indices = runtime::alloc::<u32>(device, op.rows * op.samples)?;
     if op.rows > 0 {
         let summaries = checked_summaries(op, device, &weights)?;
         let method = if op.races { race } else { search };
         method(op, device, &weights, &summaries, &mut indices)?;
     }
-    Ok(CudaStorage::wrap_cuda_slice(indices, device.clone()))
+    Ok(gpu::storage(indices, device))
 }
 
 /// One block for each row, of as many warps as the row can keep busy.

@@ -8,13 +8,12 @@ mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 
-use candle_core::{DType, DeviceLocation, Shape, Storage, Tensor};
+use candle_core::{DType, DeviceLocation, Shape, Tensor};
 
 use super::Generator;
 use super::philox::blocks_for;
-use crate::element::with_float;
+use crate::dispatch::{checked_len, kernel, tensor_from};
 use crate::error::{Error, Result};
-use crate::op::{DeviceOp, checked_len, tensor_from};
 use crate::runtime::{outside_capture, refuse_in_capture};
 
 const OP: &str = "multinomial";
@@ -48,18 +47,19 @@ pub(super) fn sample(
     // A broadcast view can be far larger than its storage.
     let rows = checked_len(weights.shape(), DType::F64)? / categories;
     let op = Multinomial {
-        weights,
         generator,
         rows,
         categories,
         samples,
         races: !replacement && samples > 1,
     };
-    Ok(tensor_from(op.run(weights.device())?, shape))
+    Ok(tensor_from(
+        kernel!(OP, with_float, sample(&op; weights))?,
+        shape,
+    ))
 }
 
 struct Multinomial<'a> {
-    weights: &'a Tensor,
     generator: &'a Generator,
     rows: usize,
     categories: usize,
@@ -114,22 +114,5 @@ impl Multinomial<'_> {
     /// The integer that a row's largest weight becomes: a power of two at which sums cannot overflow.
     fn full_scale(&self) -> f64 {
         (1u64 << (63 - self.categories.ilog2()).min(51)) as f64
-    }
-}
-
-impl DeviceOp for Multinomial<'_> {
-    type Output = Storage;
-
-    fn name(&self) -> &'static str {
-        OP
-    }
-
-    fn cpu_fwd(self) -> Result<Storage> {
-        with_float!(self.weights.dtype(), OP, T => cpu::sample::<T>(&self).map(Storage::Cpu))
-    }
-
-    #[cfg(feature = "cuda")]
-    fn cuda_fwd(self, device: &candle_core::CudaDevice) -> Result<Storage> {
-        with_float!(self.weights.dtype(), OP, T => cuda::sample::<T>(&self, device).map(Storage::Cuda))
     }
 }

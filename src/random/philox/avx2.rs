@@ -7,7 +7,7 @@
 use std::arch::x86_64::*;
 
 use super::{Block, MULTIPLIERS, ROUNDS, round_key};
-use crate::simd::Isa;
+use crate::dispatch::simd::Isa;
 
 /// Blocks in flight: two sets of registers hide the multiplier's latency.
 const BATCH: usize = 16;

@@ -8,7 +8,7 @@
 mod avx2;
 mod words;
 
-use crate::simd::vectorised;
+use crate::dispatch::simd::vectorised;
 
 pub(super) use words::{TILE_BYTES, Word, Words, blocks_for, halves, word_at};
 
@@ -80,7 +80,7 @@ mod tests {
     use candle_core::{Device, safetensors};
 
     use super::*;
-    use crate::simd::testing::for_each_isa;
+    use crate::dispatch::simd::testing::for_each_isa;
 
     #[test]
     fn blocks_equal_the_published_vectors_and_curand() -> candle_core::Result<()> {

@@ -5,9 +5,9 @@ use std::ops::Range;
 
 use super::arithmetic::{GROUP, TorchReal, normal_groups, on_circle, wide};
 use super::twister::Twister;
+use crate::dispatch::simd::vectorised;
 use crate::random::distribution::Integer;
 use crate::random::math::{Real, Sample};
-use crate::simd::vectorised;
 
 /// The values made at a time, which is a whole number of groups.
 const TILE: usize = 512;

@@ -14,11 +14,11 @@ use super::distribution::{
 };
 use super::draw::{below, working_dtype};
 use super::math::{Real, Sample};
-use crate::element::{Element, with_float};
+use crate::dispatch::checked_len;
+use crate::dispatch::simd;
+use crate::dispatch::{Element, with_float};
 use crate::error::Error;
-use crate::op::checked_len;
 use crate::runtime::refuse_in_capture;
-use crate::simd;
 use engine::Engine;
 
 /// From this length on, `torch.randperm` shuffles in another way.

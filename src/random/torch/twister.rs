@@ -1,6 +1,6 @@
 //! MT19937, a whole state at a time so that its loops vectorise.
 
-use crate::simd::vectorised;
+use crate::dispatch::simd::vectorised;
 
 const WORDS: usize = 624;
 const SHIFT: usize = 397;

@@ -13,7 +13,7 @@ use candle_core::backend::BackendDevice;
 use cudarc::driver::sys::{self, CUdeviceptr};
 use cudarc::driver::{DeviceRepr, result};
 
-use super::{Scratch, ordinal, set_pair};
+use super::{COPY_KERNELS, Grid, Scratch, ordinal};
 use crate::error::{During, Error, Result};
 use crate::runtime::gate::Closed;
 use crate::runtime::{Position, Sequence};
@@ -147,11 +147,13 @@ impl Captured {
     pub(crate) fn launch(&mut self) -> Result<()> {
         for (index, (sequence, blocks)) in self.needs.iter().enumerate() {
             let Position { seed, offset } = sequence.reserve(*blocks);
-            set_pair(
-                &self.device,
-                slot(self.slots.address(), index),
-                [seed, offset],
-            )?;
+            // A kernel writes the slot in stream order, without making the host wait.
+            COPY_KERNELS
+                .kernel(&self.device, "set_pair")?
+                .arg(&slot(self.slots.address(), index))
+                .arg(&seed)
+                .arg(&offset)
+                .launch(Grid::new(1, 1))?;
         }
         let stream = self.device.cuda_stream();
         stream

@@ -78,8 +78,13 @@ impl Gpu {
         Ok(context.during("cuDevicePrimaryCtxRetain")?.map(Self))
     }
 
-    /// Waits for every stream.
+    /// Waits for every stream, and reports any bad index that their kernels met.
     pub(crate) fn synchronize(&self) -> Result<()> {
+        self.wait()?;
+        super::report_fault(self.0.ordinal())
+    }
+
+    fn wait(&self) -> Result<()> {
         let _pass = outside_capture("synchronize", self.0.ordinal())?;
         self.0.synchronize().during("cuCtxSynchronize")
     }
@@ -88,7 +93,7 @@ impl Gpu {
     pub(crate) fn trim(&self) -> Result<()> {
         let _pass = outside_capture("empty_cache", self.0.ordinal())?;
         // A free only counts once the host has seen it complete.
-        self.synchronize()?;
+        self.wait()?;
         if !self.has_pools() {
             return Ok(());
         }

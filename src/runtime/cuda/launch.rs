@@ -81,6 +81,11 @@ impl Grid {
         Self::threads(len.div_ceil(16 / size_of::<T>()))
     }
 
+    /// As [`packets`](Self::packets), for rows that each start a packet of their own.
+    pub(crate) fn row_packets<T>(rows: usize, width: usize) -> Self {
+        Self::threads(rows * width.div_ceil(16 / size_of::<T>()))
+    }
+
     pub(crate) fn shared_bytes(self, shared_bytes: u32) -> Self {
         Self {
             shared_bytes,

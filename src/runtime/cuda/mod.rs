@@ -1,15 +1,18 @@
 //! The runtime of a CUDA build.
 
 mod alloc;
+pub(crate) mod blas;
 mod capture;
-mod copy;
+mod fault;
 mod gpu;
 mod launch;
 mod order;
 
 pub(crate) use alloc::{Scratch, alloc, alloc_on};
 pub(crate) use capture::{Captured, Draw, reserve};
-pub(crate) use copy::{Contiguous, Strides, address, contiguous, filled, set_pair, view_mut};
+pub(crate) use fault::{fault_address, report_fault};
 pub(crate) use gpu::{Gpu, open, ordinal, registered};
 pub(crate) use launch::{Grid, Module, module};
 pub(crate) use order::ordered;
+
+pub(crate) static COPY_KERNELS: Module = module!("copy");

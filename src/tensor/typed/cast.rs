@@ -3,9 +3,12 @@
 #[cfg(feature = "cuda")]
 mod cuda;
 
-use candle_core::{CpuStorage, CustomOp1, DType, Layout, Result, Shape, Tensor};
+use candle_core::{DType, Storage, Tensor};
 
-use crate::error::Error;
+use crate::dispatch::{self, Backward, Gradients, Op, kernel};
+use crate::error::Result;
+
+const OP: &str = "cast";
 
 /// What a kind's bytes mean. The order is that of `kernels/cast.cu`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,15 +45,17 @@ impl Encoding {
     }
 }
 
-pub(super) fn cast(tensor: &Tensor, from: Encoding, to: Encoding) -> Result<Tensor> {
-    let op = Cast { from, to };
-    if from == to {
-        Ok(tensor.clone())
-    } else if from.has_gradients() && to.has_gradients() {
-        tensor.apply_op1(op)
-    } else {
-        tensor.apply_op1_no_bwd(&op)
-    }
+pub(super) fn cast(tensor: &Tensor, from: Encoding, to: Encoding) -> candle_core::Result<Tensor> {
+    let source = match from.has_gradients() && to.has_gradients() {
+        _ if from == to => return Ok(tensor.clone()),
+        true => tensor.clone(),
+        false => tensor.detach(),
+    };
+    Ok(dispatch::apply(
+        Cast { from, to },
+        &[&source],
+        tensor.shape(),
+    )?)
 }
 
 struct Cast {
@@ -58,25 +63,27 @@ struct Cast {
     to: Encoding,
 }
 
-impl CustomOp1 for Cast {
+impl Op for Cast {
+    type Saved = ();
+
     fn name(&self) -> &'static str {
-        "cast"
+        OP
     }
 
-    fn cpu_fwd(&self, _: &CpuStorage, _: &Layout) -> Result<(CpuStorage, Shape)> {
-        Err(Error::unsupported(self.name(), "typed tensors live on a GPU").into())
+    fn forward(&self, inputs: &[&Tensor]) -> Result<(Storage, ())> {
+        let source = inputs[0];
+        Ok((kernel!(OP, convert(self; source))?, ()))
     }
 
-    #[cfg(feature = "cuda")]
-    fn cuda_fwd(
-        &self,
-        storage: &candle_core::CudaStorage,
-        layout: &Layout,
-    ) -> Result<(candle_core::CudaStorage, Shape)> {
-        Ok((cuda::run(self, storage, layout)?, layout.shape().clone()))
+    fn backward(&self, pass: Backward<()>) -> Result<Gradients> {
+        Ok(vec![Some(cast(pass.grad, self.to, self.from)?)])
     }
+}
 
-    fn bwd(&self, _: &Tensor, _: &Tensor, gradient: &Tensor) -> Result<Option<Tensor>> {
-        cast(gradient, self.to, self.from).map(Some)
+mod cpu {
+    use super::*;
+
+    pub(super) fn convert(_: &Cast, _: dispatch::View) -> Result<Storage> {
+        Err(crate::Error::unsupported(OP, "typed tensors live on a GPU"))
     }
 }

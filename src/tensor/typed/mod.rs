@@ -11,10 +11,10 @@ use candle_core::{DType, Device, DeviceLocation, Shape, Tensor, WithDType};
 
 use super::{from_host, full_on, zeros_on};
 use crate::device::{self, IntoDevice, current_gpu};
-use crate::element::with_element;
+use crate::dispatch::checked_len;
+use crate::dispatch::with_element;
 use crate::error::{Error, Location, Result, Unavailable};
-use crate::op::checked_len;
-use crate::{platform, simd};
+use crate::{dispatch::simd, platform};
 use kind::sealed::Stored;
 use kind::{Kind, Native};
 

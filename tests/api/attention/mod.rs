@@ -349,7 +349,8 @@ fn selection_takes_the_best_that_fits_and_says_why() -> Result<()> {
     let metal = candle_core::DeviceLocation::Metal { gpu_id: 0 };
     let cpu = candle_core::DeviceLocation::Cpu;
     for (size, dtype, location, why) in [
-        (80, F32, cpu, "80"),
+        (20, F32, cpu, "20"),
+        (264, F32, cpu, "264"),
         (64, F64, cpu, "F64"),
         (64, F32, metal, "Metal"),
     ] {
@@ -382,7 +383,7 @@ fn the_variable_reaches_selection_and_the_op() {
                     .reason
                     .contains("CANDLE_ATTENTION_BACKEND")
             );
-            let x = accel::ones((1, 1, 1, 8), F32)?;
+            let x = accel::ones((1, 1, 1, 9), F32)?;
             assert_fails(
                 attention(&x, &x, &x, &AttentionOptions::new()),
                 &["CANDLE_ATTENTION_BACKEND"],
@@ -428,7 +429,6 @@ fn a_failing_driver_call_is_an_error_and_leaks_nothing() {
         let before = accel::cuda::memory_stats(0)?.allocated;
         for call in [
             "cuMemAllocAsync",
-            "cuMemcpyDtoDAsync_v2",
             "cuDeviceGetAttribute",
             "cuFuncSetAttribute",
             "cuLaunchKernel",

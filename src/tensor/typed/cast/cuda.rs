@@ -1,19 +1,19 @@
 //! Launching the conversion.
 
-use candle_core::{CudaDevice, CudaStorage, Layout};
+use candle_core::{CudaDevice, Storage};
 use cudarc::driver::CudaView;
 
 use super::Cast;
-use crate::element::{Element, with_element};
+use crate::dispatch::{Element, View, gpu, with_element};
 use crate::error::Result;
 use crate::runtime::{self, Grid, Module, module};
 
 static MODULE: Module = module!("cast");
 
-pub(super) fn run(op: &Cast, storage: &CudaStorage, layout: &Layout) -> Result<CudaStorage> {
+pub(super) fn convert(device: &CudaDevice, op: &Cast, source: View) -> Result<Storage> {
     with_element!(op.from.dtype(), "cast", S => {
-        let source = runtime::contiguous::<S>(storage, layout)?;
-        with_element!(op.to.dtype(), "cast", T => launch::<S, T>(op, &storage.device, &source.view()))
+        let source = source.gpu_values::<S>()?;
+        with_element!(op.to.dtype(), "cast", T => launch::<S, T>(op, device, &source.view()))
     })
 }
 
@@ -21,7 +21,7 @@ fn launch<S, T: Element>(
     op: &Cast,
     device: &CudaDevice,
     source: &CudaView<'_, S>,
-) -> Result<CudaStorage> {
+) -> Result<Storage> {
     let len = source.len();
     let mut target = runtime::alloc::<T>(device, len)?;
     let lanes = 16 / size_of::<S>().max(size_of::<T>());
@@ -32,5 +32,5 @@ fn launch<S, T: Element>(
         .arg(&len)
         .arg(&(op.to as u32))
         .launch(Grid::threads(len.div_ceil(lanes)))?;
-    Ok(T::wrap_cuda_slice(target, device.clone()))
+    Ok(gpu::storage(target, device))
 }

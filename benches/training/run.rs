@@ -1,0 +1,88 @@
+//! Times whole training steps of a small Llama, and prints one line of JSON.
+//! `scripts/compare.py training` runs it beside PyTorch.
+
+#[path = "llama.rs"]
+mod llama;
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::Result;
+use candle_accelerator::{self as accel, cuda};
+use candle_core::{DType, Device};
+use clap::Parser;
+
+use llama::{Config, Trainer, Variant};
+
+const CONFIG: Config = Config {
+    layers: 4,
+    heads: 4,
+    head_size: 64,
+    mlp: 704,
+    vocabulary: 8192,
+    batch: 8,
+    length: 256,
+};
+
+#[derive(Parser)]
+struct Args {
+    #[arg(long, default_value = "fused")]
+    variant: Variant,
+    #[arg(long, default_value = "cpu")]
+    device: String,
+    #[arg(long, default_value = "f32")]
+    dtype: DType,
+    #[arg(long, default_value_t = 6)]
+    steps: usize,
+    /// Write the first weights and the batch to this file, for a peer to start from
+    #[arg(long, value_name = "FILE")]
+    save: Option<PathBuf>,
+    /// cargo passes this
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+pub fn main() -> Result<()> {
+    let args = Args::parse();
+    let device = accel::device(&args.device)?;
+    let before = resident("VmRSS:");
+    let mut trainer = Trainer::new(CONFIG, args.variant, args.dtype, &device)?;
+    if let Some(path) = &args.save {
+        let weights = trainer.weights.all().into_iter().enumerate();
+        let mut tensors: HashMap<_, _> = weights
+            .map(|(index, weight)| (index.to_string(), weight.into_inner()))
+            .collect();
+        tensors.insert("tokens".into(), trainer.tokens.to_dtype(DType::I64)?);
+        candle_core::safetensors::save(&tensors, path)?;
+    }
+
+    let (mut seconds, mut losses) = (Vec::new(), Vec::new());
+    for _ in 0..args.steps {
+        device.synchronize()?;
+        let start = Instant::now();
+        losses.push(trainer.step()?.to_scalar::<f32>()?);
+        seconds.push(start.elapsed().as_secs_f64());
+    }
+    let peak = match device {
+        Device::Cuda(_) => Some(cuda::memory_stats(&device)?.peak_allocated),
+        _ => resident("VmHWM:")
+            .zip(before)
+            .map(|(peak, before)| peak - before),
+    };
+    println!(
+        "{}",
+        serde_json::json!({ "seconds": seconds, "losses": losses, "peak": peak })
+    );
+    Ok(())
+}
+
+/// A figure in bytes of the process's memory, which Linux keeps.
+fn resident(field: &str) -> Option<usize> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let kibibytes = status
+        .split_whitespace()
+        .skip_while(|&word| word != field)
+        .nth(1)?;
+    Some(1024 * kibibytes.parse::<usize>().ok()?)
+}

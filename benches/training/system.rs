@@ -1,0 +1,5 @@
+//! The training step, with the system's allocator.
+
+mod run;
+
+use run::main;

@@ -1,0 +1,54 @@
+//! Changing a tensor in place. candle grants write access only to an in-place op.
+
+use std::cell::Cell;
+
+use candle_core::{CpuStorage, InplaceOp1, Layout, Tensor};
+
+use super::no_kernel;
+use crate::error::Result;
+
+/// The storage of a tensor that is locked for writing.
+pub(crate) enum Target<'a> {
+    Cpu(&'a mut CpuStorage),
+    #[cfg(feature = "cuda")]
+    Cuda(&'a mut candle_core::CudaStorage),
+}
+
+/// Lends `tensor`'s storage to `body`.
+pub(crate) fn edit(
+    op: &'static str,
+    tensor: &Tensor,
+    body: impl FnOnce(Target) -> Result<()>,
+) -> Result<()> {
+    if tensor.device().is_metal() {
+        return Err(no_kernel(op, tensor.device()));
+    }
+    Ok(tensor.inplace_op1(&Edit(op, Cell::new(Some(body))))?)
+}
+
+struct Edit<F>(&'static str, Cell<Option<F>>);
+
+impl<F: FnOnce(Target) -> Result<()>> Edit<F> {
+    fn run(&self, target: Target) -> candle_core::Result<()> {
+        Ok(self.1.take().map_or(Ok(()), |body| body(target))?)
+    }
+}
+
+impl<F: FnOnce(Target) -> Result<()>> InplaceOp1 for Edit<F> {
+    fn name(&self) -> &'static str {
+        self.0
+    }
+
+    fn cpu_fwd(&self, storage: &mut CpuStorage, _: &Layout) -> candle_core::Result<()> {
+        self.run(Target::Cpu(storage))
+    }
+
+    #[cfg(feature = "cuda")]
+    fn cuda_fwd(
+        &self,
+        storage: &mut candle_core::CudaStorage,
+        _: &Layout,
+    ) -> candle_core::Result<()> {
+        self.run(Target::Cuda(storage))
+    }
+}

@@ -1,0 +1,129 @@
+//! Ops that stand in for candle-nn's, and so must run wherever those do.
+
+use std::sync::LazyLock;
+
+use candle_core::backend::BackendDevice;
+use candle_core::cpu_backend::CpuDevice;
+use candle_core::{DType, Device, Shape, Storage, Tensor};
+
+use super::{
+    Backward, Gradients, Op, apply, checked_len, ensure_same_dtype, ensure_same_location,
+    wants_gradient,
+};
+use crate::error::{Error, Result};
+
+/// An [`Op`] that can also be written with candle's own. Its kernels never see an empty output.
+pub(crate) trait Layer: Op {
+    /// The same function from candle's differentiable ops. Floats come [`widened`].
+    fn composed(&self, inputs: &[Tensor]) -> candle_core::Result<Tensor>;
+
+    /// Whether the kernels take these inputs, given that they take the device and the dtype.
+    fn can_fuse(&self, _inputs: &[&Tensor]) -> bool {
+        true
+    }
+
+    /// Whether the first input may hold integers, which take the composed form.
+    fn takes_integers(&self) -> bool {
+        false
+    }
+
+    fn output_dtype(&self, first_input: DType) -> DType {
+        first_input
+    }
+}
+
+/// Runs `layer`, whose output has `shape`: fused if it can be, and else composed.
+pub(crate) fn apply_layer(
+    layer: impl Layer,
+    inputs: &[&Tensor],
+    shape: impl Into<Shape>,
+) -> candle_core::Result<Tensor> {
+    let (name, shape) = (layer.name(), shape.into());
+    let floats = inputs.iter().copied().filter(|x| x.dtype().is_float());
+    if !inputs[0].dtype().is_float() && !layer.takes_integers() {
+        let reason = format!("expected floats, but got {:?}", inputs[0].dtype());
+        return Err(Error::argument(name, reason).into());
+    }
+    ensure_same_dtype(name, inputs.iter().copied().take(1).chain(floats))?;
+    ensure_same_location(name, inputs.iter().copied())?;
+    // A broadcast view can be far larger than its storage.
+    for shape in inputs.iter().map(|input| input.shape()).chain([&shape]) {
+        checked_len(shape, DType::F64)?;
+    }
+    let dtype = layer.output_dtype(inputs[0].dtype());
+    if shape.elem_count() == 0 {
+        zeros_from(name, inputs, shape, dtype)
+    } else if has_kernels(inputs[0]) && layer.can_fuse(inputs) {
+        Ok(apply(layer, inputs, shape)?)
+    } else {
+        let wide: Vec<_> = inputs
+            .iter()
+            .copied()
+            .map(widened)
+            .collect::<Result<_, _>>()?;
+        layer.composed(&wide)?.to_dtype(dtype)
+    }
+}
+
+/// Whether the layers have kernels for this tensor's device and dtype.
+fn has_kernels(tensor: &Tensor) -> bool {
+    matches!(tensor.dtype(), DType::F32 | DType::F16 | DType::BF16)
+        && !tensor.device().is_metal()
+        && !keeps_second_order()
+}
+
+/// Whether candle was told to record its backward passes, which a fused one would cut.
+pub(crate) fn keeps_second_order() -> bool {
+    static ASKED: LazyLock<bool> = LazyLock::new(|| {
+        // Read exactly as candle reads it.
+        std::env::var("CANDLE_GRAD_DO_NOT_DETACH").is_ok_and(|value| !matches!(&*value, "" | "0"))
+    });
+    *ASKED
+}
+
+/// Floats below 32 bits become F32, since candle would sum them in their own dtype.
+pub(crate) fn widened(tensor: &Tensor) -> candle_core::Result<Tensor> {
+    match tensor.dtype() {
+        DType::F16 | DType::BF16 | DType::F8E4M3 => tensor.to_dtype(DType::F32),
+        _ => Ok(tensor.clone()),
+    }
+}
+
+/// Zeros that give their inputs gradients of zero: the result of a sum over nothing.
+pub(crate) fn zeros_from(
+    name: &'static str,
+    inputs: &[&Tensor],
+    shape: Shape,
+    dtype: DType,
+) -> candle_core::Result<Tensor> {
+    Ok(apply(Zeros(name, shape.clone(), dtype), inputs, shape)?)
+}
+
+struct Zeros(&'static str, Shape, DType);
+
+impl Op for Zeros {
+    type Saved = ();
+
+    fn name(&self) -> &'static str {
+        self.0
+    }
+
+    fn forward(&self, inputs: &[&Tensor]) -> Result<(Storage, ())> {
+        let Self(_, shape, dtype) = self;
+        let storage = match inputs[0].device() {
+            Device::Cpu => Storage::Cpu(CpuDevice.zeros_impl(shape, *dtype)?),
+            Device::Cuda(device) => Storage::Cuda(device.zeros_impl(shape, *dtype)?),
+            Device::Metal(device) => Storage::Metal(device.zeros_impl(shape, *dtype)?),
+        };
+        Ok((storage, ()))
+    }
+
+    fn backward(&self, pass: Backward<()>) -> Result<Gradients> {
+        let zeros = |input: &&Tensor| {
+            wants_gradient(input)
+                .then(|| input.zeros_like())
+                .transpose()
+        };
+        Ok(pass.inputs.iter().map(zeros).collect::<Result<_, _>>()?)
+    }
+}

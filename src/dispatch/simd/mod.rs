@@ -1,0 +1,14 @@
+//! What CPU kernels are made of: instruction sets, threads, outputs and vectorised arithmetic.
+
+mod isa;
+pub(crate) mod math;
+mod parallel;
+mod sink;
+
+#[cfg(target_arch = "x86_64")]
+pub(crate) use isa::Isa;
+#[cfg(test)]
+pub(crate) use isa::testing;
+pub(crate) use isa::{vectorised, with_best_isa};
+pub(crate) use parallel::{band, for_each_chunk, map, parallel_chunk, split, threads};
+pub(crate) use sink::{Sink, allocate, collect, collect_rows, filled};

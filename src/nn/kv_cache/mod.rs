@@ -1,0 +1,79 @@
+//! Caches of keys and values, through which gradients flow.
+//!
+//! A cache that has been given a tracked tensor keeps its history until it is reset, so reset it
+//! between training steps. [`ScatteredKvCache`] alone refuses tracked tensors.
+
+mod concat;
+mod preallocated;
+mod rotating;
+mod scattered;
+
+pub use candle_nn::kv_cache::{IndicesAndMask, RawInterleavedKvCache, rope_i_inplace};
+pub use concat::{ConcatKvCache, InterleavedKvCache};
+pub use preallocated::{Cache, KvCache};
+pub use rotating::{RotatingCache, RotatingKvCache};
+pub use scattered::{ScatteredCacheBuilder, ScatteredKvCache};
+
+use candle_core::{Result, Tensor};
+
+/// `new` after `old` along `dim`, contiguous.
+fn joined(old: Option<&Tensor>, new: &Tensor, dim: usize) -> Result<Tensor> {
+    let new = new.contiguous()?;
+    old.map_or(Ok(new.clone()), |old| {
+        Tensor::cat(&[&old.contiguous()?, &new], dim)
+    })
+}
+
+/// Defines the methods of a pair of caches `k` and `v` that reach each of them.
+macro_rules! pair_of {
+    ($cache:ident) => {
+        /// Empty caches that grow along `dim`.
+        pub fn new(dim: usize, max_seq_len: usize) -> Self {
+            let [k, v] = [(); 2].map(|()| $cache::new(dim, max_seq_len));
+            Self { k, v }
+        }
+
+        /// The keys' cache.
+        pub fn k_cache(&self) -> &$cache {
+            &self.k
+        }
+
+        /// The values' cache.
+        pub fn v_cache(&self) -> &$cache {
+            &self.v
+        }
+
+        /// The keys' cache, to change.
+        pub fn k_cache_mut(&mut self) -> &mut $cache {
+            &mut self.k
+        }
+
+        /// The values' cache, to change.
+        pub fn v_cache_mut(&mut self) -> &mut $cache {
+            &mut self.v
+        }
+
+        /// The keys, if any have been appended.
+        pub fn k(&self) -> Result<Option<Tensor>> {
+            self.k.current_data()
+        }
+
+        /// The values, if any have been appended.
+        pub fn v(&self) -> Result<Option<Tensor>> {
+            self.v.current_data()
+        }
+
+        /// How many positions have been appended.
+        pub fn current_seq_len(&self) -> usize {
+            self.k.current_seq_len()
+        }
+
+        /// Forgets every position.
+        pub fn reset(&mut self) {
+            [&mut self.k, &mut self.v]
+                .into_iter()
+                .for_each($cache::reset);
+        }
+    };
+}
+use pair_of;

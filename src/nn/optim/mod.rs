@@ -1,0 +1,6 @@
+//! Optimisers.
+
+mod adamw;
+
+pub use adamw::AdamW;
+pub use candle_nn::optim::{Optimizer, ParamsAdamW, SGD};

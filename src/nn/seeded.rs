@@ -1,0 +1,143 @@
+//! Initial weights that follow the seed.
+
+use std::collections::hash_map::Entry;
+use std::sync::PoisonError;
+
+use candle_core::{DType, Device, Result, Shape, Tensor, Var, WithDType};
+use candle_nn::init::NormalOrUniform;
+use candle_nn::var_builder::SimpleBackend;
+use candle_nn::{Init, VarBuilder, VarMap};
+
+use crate::dispatch::checked_len;
+use crate::dispatch::with_element;
+use crate::error::Error;
+use crate::random::{self, Generator};
+use crate::tensor::full_on;
+
+/// `VarBuilder::from_varmap`, with new variables drawn from the device's default generator.
+///
+/// After [`manual_seed`](random::manual_seed), an unchanged candle-nn model gets the same weights
+/// each time and on every device. Variables are drawn in the order in which the model asks for
+/// them, and those already in `variables` draw nothing.
+///
+/// ```
+/// use candle_accelerator::candle_core::{DType, Device};
+/// use candle_accelerator::candle_nn::{VarMap, linear};
+/// use candle_accelerator::{nn, random};
+///
+/// let build = || {
+///     random::manual_seed(7);
+///     let builder = nn::var_builder(&VarMap::new(), DType::F32, &Device::Cpu);
+///     linear(4, 2, builder.pp("head"))?.weight().to_vec2::<f32>()
+/// };
+/// assert_eq!(build()?, build()?);
+/// # Ok::<(), candle_accelerator::Error>(())
+/// ```
+pub fn var_builder(variables: &VarMap, dtype: DType, device: &Device) -> VarBuilder<'static> {
+    Seeded {
+        variables: variables.clone(),
+        generator: None,
+    }
+    .builder(dtype, device)
+}
+
+/// As [`var_builder`], but drawing from `generator`, so that no other draw can change the weights.
+pub fn var_builder_with(
+    generator: Generator,
+    variables: &VarMap,
+    dtype: DType,
+    device: &Device,
+) -> VarBuilder<'static> {
+    Seeded {
+        variables: variables.clone(),
+        generator: Some(generator),
+    }
+    .builder(dtype, device)
+}
+
+struct Seeded {
+    variables: VarMap,
+    /// `None` for the default generator of each variable's device.
+    generator: Option<Generator>,
+}
+
+impl Seeded {
+    fn builder(self, dtype: DType, device: &Device) -> VarBuilder<'static> {
+        VarBuilder::from_backend(Box::new(self), dtype, device.clone())
+    }
+
+    fn initial(&self, shape: Shape, init: Init, dtype: DType, device: &Device) -> Result<Tensor> {
+        let mut generator = match &self.generator {
+            Some(generator) => generator.share(),
+            None => random::default_generator(device.location())?,
+        };
+        match init {
+            Init::Const(value) => constant(value, shape, dtype, device),
+            Init::Randn { mean, stdev } => generator.normal(mean, stdev, shape, dtype, device),
+            Init::Uniform { lo, up } => generator.uniform(lo..up, shape, dtype, device),
+            Init::Kaiming {
+                dist,
+                fan,
+                non_linearity,
+            } => {
+                // The fan is a product of dimensions, and must not overflow.
+                checked_len(&shape, dtype)?;
+                // Only an empty tensor has a fan of zero.
+                let std = non_linearity.gain() / (fan.for_shape(&shape).max(1) as f64).sqrt();
+                let bound = 3f64.sqrt() * std;
+                match dist {
+                    NormalOrUniform::Normal => generator.normal(0.0, std, shape, dtype, device),
+                    NormalOrUniform::Uniform => {
+                        generator.uniform(-bound..bound, shape, dtype, device)
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn constant(value: f64, shape: Shape, dtype: DType, device: &Device) -> Result<Tensor> {
+    with_element!(dtype, "var_builder", T => full_on(device, T::from_f64(value), shape))
+}
+
+impl SimpleBackend for Seeded {
+    fn get(
+        &self,
+        shape: Shape,
+        name: &str,
+        init: Init,
+        dtype: DType,
+        device: &Device,
+    ) -> Result<Tensor> {
+        let mut variables = self
+            .variables
+            .data()
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
+        let variable = match variables.entry(name.to_owned()) {
+            Entry::Occupied(known) if known.get().shape() == &shape => known.into_mut(),
+            Entry::Occupied(known) => {
+                let reason = format!(
+                    "{name} has the shape {:?}, not {shape:?}",
+                    known.get().shape()
+                );
+                return Err(Error::argument("var_builder", reason).into());
+            }
+            Entry::Vacant(new) => {
+                let initial = self.initial(shape, init, dtype, device);
+                new.insert(Var::from_tensor(
+                    &initial.map_err(|error| error.context(name.to_owned()))?,
+                )?)
+            }
+        };
+        Ok(variable.as_tensor().clone())
+    }
+
+    fn get_unchecked(&self, name: &str, dtype: DType, device: &Device) -> Result<Tensor> {
+        self.variables.get_unchecked(name, dtype, device)
+    }
+
+    fn contains_tensor(&self, name: &str) -> bool {
+        self.variables.contains_tensor(name)
+    }
+}

@@ -1,0 +1,95 @@
+//! Which keys a query sees, and with what bias.
+
+use std::array::from_fn;
+use std::f32::consts::LOG2_E;
+use std::ops::Range;
+
+use super::block::Head;
+use super::panel::{self, LANES, Lanes};
+use crate::dispatch::View;
+use crate::dispatch::simd::vectorised;
+use crate::error::Result;
+use crate::ops::attention::problem::{Problem, strides};
+
+/// Turns dot products into scores, in units of log 2.
+pub(super) struct Scorer<'a> {
+    problem: &'a Problem,
+    bias: Option<(&'a [f32], [usize; 4])>,
+}
+
+impl<'a> Scorer<'a> {
+    pub(super) fn new(problem: &'a Problem, bias: Option<View<'a>>) -> Result<Self> {
+        let values = bias.map(View::onwards).transpose()?;
+        let bias = values.zip(bias.map(|bias| strides(bias.layout())));
+        Ok(Self { problem, bias })
+    }
+
+    /// Scales and caps. With a cap, `slopes` gets its slopes if there is room for any.
+    pub(super) fn scale(&self, scores: &mut [Lanes], slopes: &mut [Lanes]) {
+        let Problem { scale, softcap, .. } = *self.problem;
+        if let Some(cap) = softcap {
+            panel::cap(scores, scale as f32 / cap as f32, slopes);
+        }
+        panel::scale(scores, softcap.unwrap_or(scale) as f32 * LOG2_E);
+    }
+
+    /// The `lanes` of `scores` are queries and its `columns` keys, or the reverse if `BY_KEY`.
+    pub(super) fn mask<const BY_KEY: bool>(
+        &self,
+        scores: &mut [Lanes],
+        head: Head,
+        lanes: Range<usize>,
+        columns: Range<usize>,
+    ) {
+        if let Some((bias, [batch, index, query, key])) = self.bias {
+            let (lane_stride, column_stride) = if BY_KEY { (key, query) } else { (query, key) };
+            let bias = &bias[head.batch * batch + head.index * index..];
+            // Spare lanes repeat the last row.
+            let starts: [usize; LANES] =
+                from_fn(|lane| (lanes.start + lane).min(lanes.end - 1) * lane_stride);
+            vectorised!(
+                for (scores, column) in scores.iter_mut().zip(columns.clone()) {
+                    let bias = &bias[column * column_stride..];
+                    let mut values = [bias[0]; LANES];
+                    if lane_stride != 0 {
+                        for (value, &start) in values.iter_mut().zip(&starts) {
+                            *value = bias[start];
+                        }
+                    }
+                    for (score, value) in scores.0.iter_mut().zip(values) {
+                        *score += in_units_of_log_2(value);
+                    }
+                }
+            );
+        }
+        let visible = |column: usize| match BY_KEY {
+            true => self.problem.keys_for(column..column + 1),
+            false => self.problem.queries_for(column..column + 1),
+        };
+        // Both ends of a column's visible lanes only rise, so the outer columns speak for all.
+        if visible(columns.end - 1).start > lanes.start
+            || visible(columns.start).end < lanes.start + LANES
+        {
+            let lane_of = |position: usize| position.saturating_sub(lanes.start).min(LANES) as u32;
+            vectorised!(for (scores, column) in scores.iter_mut().zip(columns) {
+                let (first, end) = (lane_of(visible(column).start), lane_of(visible(column).end));
+                for (lane, score) in (0..).zip(&mut scores.0) {
+                    *score = if lane >= first && lane < end {
+                        *score
+                    } else {
+                        f32::NEG_INFINITY
+                    };
+                }
+            });
+        }
+    }
+}
+
+/// A finite bias stays finite.
+#[inline(always)]
+fn in_units_of_log_2(bias: f32) -> f32 {
+    match bias * LOG2_E {
+        f32::NEG_INFINITY if bias.is_finite() => f32::MIN,
+        scaled => scaled,
+    }
+}

@@ -1,0 +1,211 @@
+//! The checked sizes and masks of one call, as both backends take them.
+
+use std::ops::Range;
+
+use candle_core::{DType, Device, Layout, Shape, Tensor};
+
+use super::{AttentionOptions, OP};
+use crate::dispatch::{checked_len, ensure_same_location};
+use crate::error::{Error, Result};
+
+/// The kernels add two positions in 32 bits.
+const MAX_LENGTH: usize = 1 << 29;
+
+pub(super) struct Problem {
+    pub batch: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub queries: usize,
+    pub keys: usize,
+    pub head_size: usize,
+    pub value_size: usize,
+    pub scale: f64,
+    pub softcap: Option<f64>,
+    /// Query `i` sees the keys from `i + trail` to `i + lead`.
+    pub trail: isize,
+    pub lead: isize,
+    /// What is added to the scores. It is contiguous, in the dtype of the sums, and has four axes,
+    /// each of the scores' size or of size one.
+    pub bias: Option<Tensor>,
+}
+
+impl Problem {
+    /// Checks the mask too, but leaves its conversion to [`bias_from`](Self::bias_from).
+    pub(super) fn new([q, k, v]: [&Tensor; 3], options: &AttentionOptions) -> Result<Self> {
+        ensure_same_location(OP, [q, k, v].into_iter().chain(&options.mask))?;
+        let refuse = |rule: &str| {
+            let [q, k, v] = [q, k, v].map(|x| format!("{:?} {:?}", x.dtype(), x.dims()));
+            let reason = format!("{rule}, but q is {q}, k is {k} and v is {v}");
+            Err(Error::argument(OP, reason))
+        };
+        let (&[batch, heads, queries, head_size], &[_, kv_heads, keys, _], &[_, _, _, value_size]) =
+            (q.dims(), k.dims(), v.dims())
+        else {
+            return refuse("the inputs must have the axes (batch, heads, length, head size)");
+        };
+        if k.dtype() != q.dtype() || v.dtype() != q.dtype() {
+            return refuse("the inputs must share a dtype");
+        }
+        if k.dims() != [batch, kv_heads, keys, head_size] {
+            return refuse("k must have the batch and head size of q");
+        }
+        if v.dims() != [batch, kv_heads, keys, value_size] {
+            return refuse("v must have the batch, heads and length of k");
+        }
+        if !heads.is_multiple_of(kv_heads) {
+            return refuse("the heads of q must be a multiple of those of k");
+        }
+        if heads.max(queries).max(keys) > MAX_LENGTH {
+            return refuse("there may be at most 2^29 heads, queries and keys");
+        }
+        if let Some(scale) = options.scale.filter(|&scale| !(scale as f32).is_finite()) {
+            let reason = format!("the scale must be a finite F32, but is {scale:e}");
+            return Err(Error::argument(OP, reason));
+        }
+        let softcap = options
+            .softcap
+            .filter(|&cap| !(cap > 0.0 && (cap as f32).is_normal()));
+        if let Some(cap) = softcap {
+            let reason = format!("the cap must be a positive, finite F32, but is {cap:e}");
+            return Err(Error::argument(OP, reason));
+        }
+        if options.window == Some(0) {
+            return Err(Error::argument(
+                OP,
+                "a sliding window must hold at least one key",
+            ));
+        }
+        let own = keys as isize - queries as isize;
+        let reach = options
+            .window
+            .map_or(MAX_LENGTH, |size| (size - 1).min(MAX_LENGTH)) as isize;
+        let problem = Self {
+            batch,
+            heads,
+            kv_heads,
+            queries,
+            keys,
+            head_size,
+            value_size,
+            scale: options.scale.unwrap_or((head_size as f64).sqrt().recip()),
+            softcap: options.softcap,
+            trail: (own - reach).max(-(queries as isize)),
+            lead: (if options.causal { own } else { own + reach }).min(keys as isize),
+            bias: None,
+        };
+        for shape in [q.shape(), k.shape(), v.shape(), &problem.output_shape()] {
+            checked_len(shape, DType::F64)?;
+        }
+        if let Some(mask) = &options.mask {
+            problem.check_mask(mask)?;
+        }
+        Ok(problem)
+    }
+
+    fn check_mask(&self, mask: &Tensor) -> Result<()> {
+        use DType::*;
+        let scores = self.scores_shape();
+        let mut axes = mask.dims().iter().rev().zip(scores.dims().iter().rev());
+        let reason = if mask.rank() > 4 || axes.any(|(size, full)| size != full && *size != 1) {
+            format!(
+                "a mask of shape {:?} does not broadcast to (batch, heads, queries, keys) = {scores:?}",
+                mask.dims()
+            )
+        } else if !matches!(mask.dtype(), U8 | U32 | I64 | F16 | BF16 | F32 | F64) {
+            format!(
+                "a mask must be U8, U32, I64, F16, BF16, F32 or F64, not {:?}",
+                mask.dtype()
+            )
+        } else {
+            return Ok(());
+        };
+        Err(Error::argument(OP, reason))
+    }
+
+    /// Turns the mask into a bias, for inputs of `dtype`.
+    pub(super) fn bias_from(&self, mask: &Tensor, dtype: DType) -> Result<Tensor> {
+        let (dtype, device) = (sum_dtype(dtype), mask.device());
+        // Undo broadcasts, so that a padding mask does not grow to the size of the scores.
+        let mut mask = mask.broadcast_as(self.scores_shape())?;
+        for axis in 0..4 {
+            if mask.stride()[axis] == 0 {
+                mask = mask.narrow(axis, 0, 1)?;
+            }
+        }
+        ensure_candle_can_index("the mask", mask.shape(), device)?;
+        Ok(if mask.dtype().is_float() {
+            mask.to_dtype(dtype)?.contiguous()?
+        } else {
+            bias_of(&mask.detach(), dtype)?
+        })
+    }
+
+    pub(super) fn output_shape(&self) -> Shape {
+        (self.batch, self.heads, self.queries, self.value_size).into()
+    }
+
+    pub(super) fn scores_shape(&self) -> Shape {
+        (self.batch, self.heads, self.queries, self.keys).into()
+    }
+
+    /// How many query heads share a key and value head.
+    pub(super) fn group(&self) -> usize {
+        self.heads / self.kv_heads
+    }
+
+    /// The keys that some queries see between them. It may be empty.
+    pub(super) fn keys_for(&self, queries: Range<usize>) -> Range<usize> {
+        let key = |query: usize, offset| query.saturating_add_signed(offset).min(self.keys);
+        key(queries.start, self.trail)..key(queries.end, self.lead)
+    }
+
+    /// The queries that see any of some keys.
+    pub(super) fn queries_for(&self, keys: Range<usize>) -> Range<usize> {
+        let query =
+            |key: usize, offset: isize| key.saturating_add_signed(-offset).min(self.queries);
+        query(keys.start, self.lead)..query(keys.end, self.trail)
+    }
+
+    /// Whether positions alone hide any key from any query.
+    pub(super) fn is_banded(&self) -> bool {
+        self.keys_for(0..1).end < self.keys
+            || self.keys_for(self.queries - 1..self.queries).start > 0
+    }
+}
+
+pub(super) fn sum_dtype(dtype: DType) -> DType {
+    match dtype {
+        DType::F64 => DType::F64,
+        _ => DType::F32,
+    }
+}
+
+/// Zero where `visible` is non-zero, and minus infinity elsewhere.
+pub(super) fn bias_of(visible: &Tensor, dtype: DType) -> candle_core::Result<Tensor> {
+    let everywhere = |value: f32| {
+        Tensor::full(value, (), visible.device())?
+            .to_dtype(dtype)?
+            .broadcast_as(visible.shape())
+    };
+    visible.where_cond(&everywhere(0.0)?, &everywhere(f32::NEG_INFINITY)?)
+}
+
+/// The strides of a layout of four axes, with zero for an axis of size one so that it broadcasts.
+pub(super) fn strides(layout: &Layout) -> [usize; 4] {
+    std::array::from_fn(|axis| match layout.dims()[axis] {
+        1 => 0,
+        _ => layout.stride()[axis],
+    })
+}
+
+/// candle's GPU kernels count elements in 32 bits, and give wrong results beyond that.
+pub(super) fn ensure_candle_can_index(what: &str, shape: &Shape, device: &Device) -> Result<()> {
+    if checked_len(shape, DType::F64)? > i32::MAX as usize && !device.is_cpu() {
+        let reason = format!(
+            "{what} would have the shape {shape:?}, but candle's GPU kernels take fewer than 2^31 \
+             elements; split the batch or the queries"
+        );
+        return Err(Error::unsupported(OP, reason));
+    }
+    Ok(())
+}

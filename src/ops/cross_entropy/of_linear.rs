@@ -1,0 +1,128 @@
+//! The loss of `hidden weightᵀ`, a chunk of rows at a time.
+//!
+//! For a sum or a mean, the forward pass also finds both gradients while it has each chunk's logits,
+//! and the backward pass only scales them. That spares a fourth product. They stay in F32 and
+//! unscaled until then, so F16 does not underflow. Without a reduction the rows' weights are not yet
+//! known, and the backward pass goes through the chunks again.
+
+use candle_core::{DType, Storage, Tensor};
+
+#[cfg(feature = "cuda")]
+use super::cuda;
+use super::{Loss, OP, Reduced, Reduction, cpu, row_weights};
+use crate::dispatch::{Backward, Gradients, Layer, Op, kernel, tensor_from, wants_gradient};
+use crate::error::{Error, Result};
+use crate::ops::linear::linear;
+
+impl Loss {
+    pub(crate) fn of_linear(
+        self,
+        hidden: &Tensor,
+        weight: &Tensor,
+        targets: &Tensor,
+    ) -> candle_core::Result<Tensor> {
+        match (hidden.dims(), weight.dims()) {
+            ([.., given], &[classes, width]) if *given == width => {
+                self.apply(OfLinear(self), classes, &[hidden, weight, targets])
+            }
+            (hidden, weight) => {
+                let reason = format!(
+                    "the input must be [..., width] and the weight [classes, width], but they are \
+                     {hidden:?} and {weight:?}"
+                );
+                Err(Error::argument(OP, reason).into())
+            }
+        }
+    }
+}
+
+/// The rows of a chunk. Its logits are about as large as the weight, since fewer rows would spend
+/// more time on reading the weight and adding to its gradient than on the products.
+pub(super) fn chunk_rows(width: usize) -> usize {
+    width.clamp(256, 2048)
+}
+
+/// What a pass through the chunks gives.
+pub(super) struct Chunked {
+    pub reduced: Reduced,
+    /// The F32 gradients of the rows' weighted sum, for the input and the weight.
+    pub gradients: [Option<Storage>; 2],
+}
+
+struct OfLinear(Loss);
+
+impl OfLinear {
+    fn run(
+        &self,
+        wanted: [bool; 2],
+        inputs: &[&Tensor],
+        weights: Option<&Tensor>,
+    ) -> Result<(Reduced, Gradients)> {
+        let (hidden, weight, targets) = (inputs[0], inputs[1], inputs[2]);
+        let pass = kernel!(OP, with_narrow_float, in_chunks(&self.0, wanted; hidden, weight, targets, weights))?;
+        let shaped = |(sums, input): (Option<_>, &&Tensor)| {
+            sums.map(|sums| tensor_from(sums, input.shape()))
+        };
+        Ok((
+            pass.reduced,
+            pass.gradients.into_iter().zip(inputs).map(shaped).collect(),
+        ))
+    }
+}
+
+impl Op for OfLinear {
+    /// The gradients of the rows' sum, and [`Reduced::portion`].
+    type Saved = (Gradients, Option<Tensor>);
+
+    fn name(&self) -> &'static str {
+        OP
+    }
+
+    fn forward(&self, inputs: &[&Tensor]) -> Result<(Storage, Self::Saved)> {
+        let early = self.0.reduction != Reduction::None;
+        let wanted = [0, 1].map(|index| early && wants_gradient(inputs[index]));
+        let (reduced, gradients) = self.run(wanted, inputs, None)?;
+        let portion = reduced.portion.map(|portion| tensor_from(portion, ()));
+        Ok((reduced.loss, (gradients, portion)))
+    }
+
+    fn backward(&self, pass: Backward<Self::Saved>) -> Result<Gradients> {
+        let (early, portion) = pass.saved;
+        let weights = row_weights(pass.grad, portion.as_ref())?;
+        let gradients = if portion.is_some() {
+            let scaled = |sums: &Option<Tensor>| {
+                sums.as_ref()
+                    .map(|sums| sums.broadcast_mul(&weights))
+                    .transpose()
+            };
+            early.iter().map(scaled).collect::<Result<_, _>>()?
+        } else {
+            let weights = weights.flatten_all()?.unsqueeze(1)?;
+            self.run(
+                [pass.wanted[0], pass.wanted[1]],
+                pass.inputs,
+                Some(&weights),
+            )?
+            .1
+        };
+        let narrowed = |sums: Option<Tensor>| {
+            sums.map(|sums| sums.to_dtype(pass.inputs[0].dtype()))
+                .transpose()
+        };
+        Ok(gradients
+            .into_iter()
+            .map(narrowed)
+            .collect::<Result<_, _>>()?)
+    }
+}
+
+impl Layer for OfLinear {
+    fn output_dtype(&self, _: DType) -> DType {
+        self.0.dtype
+    }
+
+    fn composed(&self, inputs: &[Tensor]) -> candle_core::Result<Tensor> {
+        let logits = linear(&inputs[0], &inputs[1], None, None)?;
+        self.0.composed(&[logits, inputs[2].clone()])
+    }
+}

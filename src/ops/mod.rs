@@ -1,0 +1,16 @@
+//! The ops behind the layers. Each folder has the checks, the definition and the gradient in
+//! `mod.rs`, and one file for each device.
+
+pub(crate) mod activation;
+pub(crate) mod attention;
+mod column_sums;
+pub(crate) mod cross_entropy;
+pub(crate) mod embedding;
+mod indices;
+pub(crate) mod linear;
+pub(crate) mod norm;
+mod product;
+pub(crate) mod rope;
+pub(crate) mod scaled_matmul;
+pub(crate) mod softmax;
+mod transpose;

@@ -1,0 +1,331 @@
+//! Products on the CPU. The result is cut into tiles, each of which one thread gives to `gemm`.
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use candle_core::DType;
+
+use super::MatrixLayout;
+use crate::dispatch::simd::{self, vectorised};
+use crate::dispatch::{Float, View};
+use crate::error::Result;
+
+/// Below this many multiplications, waking other threads costs more than they save.
+const PARALLEL_FROM: usize = 1 << 18;
+/// The sides of a tile of 16-bit operands, which are widened a block at a time.
+const NARROW_SIDE: usize = 384;
+const NARROW_DEPTH: usize = 256;
+
+#[derive(Clone)]
+pub(in crate::ops) struct Matrix<'a, T: Float> {
+    values: Cow<'a, [T]>,
+    pub layout: MatrixLayout,
+}
+
+impl<'a, T: Float> Matrix<'a, T> {
+    /// A tensor with its leading axes joined. It is copied only if it must be.
+    pub(in crate::ops) fn of(view: View<'a>) -> Result<Self> {
+        let (values, layout) = match MatrixLayout::of(view.layout()) {
+            Some(layout) => (view.onwards()?.into(), layout),
+            None => (view.values()?, MatrixLayout::contiguous(view.dims())),
+        };
+        Ok(Self { values, layout })
+    }
+
+    pub(in crate::ops) fn dense(values: &'a [T], rows: usize, cols: usize) -> Self {
+        assert_eq!(values.len(), rows * cols);
+        Self {
+            values: values.into(),
+            layout: MatrixLayout::dense(rows, cols),
+        }
+    }
+
+    pub(in crate::ops) fn t(&self) -> Matrix<'_, T> {
+        Matrix {
+            values: (*self.values).into(),
+            layout: self.layout.transposed(),
+        }
+    }
+
+    pub(in crate::ops) fn rows(&self, rows: Range<usize>) -> Matrix<'_, T> {
+        self.block(rows, 0..self.layout.cols)
+    }
+
+    fn block(&self, rows: Range<usize>, cols: Range<usize>) -> Matrix<'_, T> {
+        assert!(rows.end <= self.layout.rows && cols.end <= self.layout.cols);
+        let (down, layout) = self.layout.narrowed(rows);
+        let (across, layout) = layout.transposed().narrowed(cols);
+        Matrix {
+            values: self.values.get(down + across..).unwrap_or_default().into(),
+            layout: layout.transposed(),
+        }
+    }
+
+    /// Its rows, or its columns if it lies by columns.
+    pub(super) fn lines(&self) -> impl Iterator<Item = &[T]> {
+        let MatrixLayout {
+            rows,
+            cols,
+            pitch,
+            by_columns,
+        } = self.layout;
+        let (count, len) = if by_columns {
+            (cols, rows)
+        } else {
+            (rows, cols)
+        };
+        (0..count).map(move |line| &self.values[line * pitch..][..len])
+    }
+
+    fn widened<'b>(&self, buffer: &'b mut Vec<f32>) -> Matrix<'b, f32> {
+        let MatrixLayout {
+            rows,
+            cols,
+            by_columns,
+            ..
+        } = self.layout;
+        let pitch = if by_columns { rows } else { cols };
+        buffer.resize(rows * cols, 0.0);
+        vectorised!(
+            for (wide, line) in buffer.chunks_exact_mut(pitch).zip(self.lines()) {
+                for (wide, value) in wide.iter_mut().zip(line) {
+                    *wide = value.widen();
+                }
+            }
+        );
+        Matrix {
+            values: buffer[..].into(),
+            layout: MatrixLayout {
+                pitch,
+                ..self.layout
+            },
+        }
+    }
+}
+
+/// `a b`, with `bias` added to each row before the one rounding.
+pub(in crate::ops) fn product<T: Float>(
+    a: &Matrix<T>,
+    b: &Matrix<T>,
+    bias: Option<&[T]>,
+) -> Result<Vec<T>> {
+    let len = a.layout.rows * b.layout.cols;
+    let mut result = simd::allocate::<T>(len)?;
+    // SAFETY: there is room for the result, and from these starts all of it is written and none read.
+    unsafe {
+        multiply(
+            result.as_mut_ptr(),
+            bias.map_or(Start::Zero, Start::Bias),
+            a,
+            b,
+        );
+        result.set_len(len);
+    }
+    Ok(result)
+}
+
+/// `result = a b`, or `result += a b`.
+pub(in crate::ops) fn product_into<T: Float, Out: Float>(
+    result: &mut [Out],
+    accumulate: bool,
+    a: &Matrix<T>,
+    b: &Matrix<T>,
+) {
+    assert_eq!(result.len(), a.layout.rows * b.layout.cols);
+    let start = if accumulate {
+        Start::Present
+    } else {
+        Start::Zero
+    };
+    // SAFETY: the slice is the whole result, and is initialised.
+    unsafe { multiply(result.as_mut_ptr(), start, a, b) }
+}
+
+/// What the sums start from.
+#[derive(Clone, Copy)]
+enum Start<'a, T> {
+    Zero,
+    Bias(&'a [T]),
+    Present,
+}
+
+/// The rows and columns of the result that one task has to itself.
+struct Tile<Out> {
+    first: *mut Out,
+    pitch: usize,
+    rows: Range<usize>,
+    cols: Range<usize>,
+}
+
+// SAFETY: tiles do not overlap, and each is only used while the result is borrowed.
+unsafe impl<Out: Send> Send for Tile<Out> {}
+
+/// # Safety
+/// `result` has room for the product, and is initialised if the sums start from what is present.
+unsafe fn multiply<T: Float, Out: Float>(
+    result: *mut Out,
+    start: Start<T>,
+    a: &Matrix<T>,
+    b: &Matrix<T>,
+) {
+    let ([rows, depth], cols) = ([a.layout.rows, a.layout.cols], b.layout.cols);
+    assert_eq!(depth, b.layout.rows);
+    let worthwhile = (rows * cols).saturating_mul(depth) >= PARALLEL_FROM;
+    let in_place = (T::DTYPE, Out::DTYPE) == (DType::F32, DType::F32) && depth > 0;
+    let threads = if worthwhile { simd::threads() } else { 1 };
+    let [down, across] = parts(
+        [rows, cols],
+        if in_place { usize::MAX } else { NARROW_SIDE },
+        threads,
+    );
+    let tiles = cut(rows, down).flat_map(|rows| {
+        cut(cols, across).map(move |part| Tile {
+            first: result.wrapping_add(rows.start * cols + part.start),
+            pitch: cols,
+            rows: rows.clone(),
+            cols: part,
+        })
+    });
+    simd::map(tiles, threads > 1 && down * across > 1, |tile| {
+        let (a, b) = (
+            a.rows(tile.rows.clone()),
+            b.block(0..depth, tile.cols.clone()),
+        );
+        let start = match start {
+            Start::Bias(bias) => Start::Bias(&bias[tile.cols.clone()]),
+            other => other,
+        };
+        // SAFETY: the tile lies within the result, and the caller's promise covers its part.
+        unsafe {
+            match in_place {
+                true => tile.fill_in_place(start, &a, &b),
+                false => tile.fill_through_sums(start, &a, &b),
+            }
+        }
+    });
+}
+
+/// `gemm` takes other paths, which sum in another order, for results of up to 64 by 64 or of 256
+/// elements. Parts stay clear of those, so the bits do not depend on how the result is cut.
+const GRAIN: usize = 96;
+const LEAST_AREA: usize = 512;
+
+/// Into how many parts to cut each side, so that none is much over `limit` and all threads have work.
+fn parts(sides: [usize; 2], limit: usize, threads: usize) -> [usize; 2] {
+    let mut parts = sides.map(|side| side.div_ceil(limit).max(1));
+    let wanted = match threads {
+        1 => 1,
+        // With spare tiles, a thread that is held up does not hold up the rest.
+        _ => 2 * threads,
+    };
+    while parts[0] * parts[1] < wanted {
+        let sizes = [0, 1].map(|axis| sides[axis] / parts[axis]);
+        let axis = usize::from(sizes[1] > sizes[0]);
+        if sizes[axis] < 2 * GRAIN || sizes[0] * sizes[1] < 2 * LEAST_AREA {
+            break;
+        }
+        parts[axis] *= 2;
+    }
+    parts
+}
+
+/// Near-equal parts, which start on multiples of a whole number of vectors.
+fn cut(side: usize, parts: usize) -> impl Iterator<Item = Range<usize>> {
+    let bound = move |part: usize| {
+        if part == parts {
+            side
+        } else {
+            side * part / parts / 16 * 16
+        }
+    };
+    (0..parts)
+        .map(move |part| bound(part)..bound(part + 1))
+        .filter(|part| !part.is_empty())
+}
+
+impl<Out: Float> Tile<Out> {
+    /// # Safety
+    /// As for [`multiply`]. Both types are `f32`.
+    unsafe fn fill_in_place<T: Float>(&self, start: Start<T>, a: &Matrix<T>, b: &Matrix<T>) {
+        let first = self.first.cast::<T>();
+        // SAFETY: each row of the tile is as long as its part of the bias, and the caller answers
+        // for the memory.
+        unsafe {
+            if let Start::Bias(bias) = start {
+                for row in 0..self.rows.len() {
+                    first
+                        .add(row * self.pitch)
+                        .copy_from(bias.as_ptr(), bias.len());
+                }
+            }
+            gemm(first, self.pitch, !matches!(start, Start::Zero), a, b);
+        }
+    }
+
+    /// # Safety
+    /// As for [`multiply`].
+    unsafe fn fill_through_sums<T: Float>(&self, start: Start<T>, a: &Matrix<T>, b: &Matrix<T>) {
+        let (rows, cols) = (self.rows.len(), self.cols.len());
+        let mut sums = vec![0.0; rows * cols];
+        let mut buffers = (Vec::new(), Vec::new());
+        for depth in simd::split(0..a.layout.cols, NARROW_DEPTH) {
+            let (a, b) = (a.block(0..rows, depth.clone()), b.block(depth, 0..cols));
+            #[cfg(target_arch = "x86_64")]
+            if super::bf16::add_product(&mut sums, &a, &b) {
+                continue;
+            }
+            let (a, b) = (a.widened(&mut buffers.0), b.widened(&mut buffers.1));
+            // SAFETY: `sums` holds the whole product.
+            unsafe { gemm(sums.as_mut_ptr(), cols, true, &a, &b) };
+        }
+        vectorised!(for (row, sums) in sums.chunks_exact(cols).enumerate() {
+            let target = self.first.wrapping_add(row * self.pitch);
+            for (col, sum) in sums.iter().enumerate() {
+                let start = match start {
+                    Start::Zero => 0.0,
+                    Start::Bias(bias) => bias[col].widen(),
+                    // SAFETY: the element is in the tile, and from this start it is initialised.
+                    Start::Present => unsafe { target.add(col).read() }.widen(),
+                };
+                // SAFETY: the element is in the tile.
+                unsafe { target.add(col).write(Out::narrow(start + sum)) };
+            }
+        });
+    }
+}
+
+/// # Safety
+/// `result` has room for the product in rows `pitch` apart, initialised if it `accumulates`.
+unsafe fn gemm<T: Float>(
+    result: *mut T,
+    pitch: usize,
+    accumulates: bool,
+    a: &Matrix<T>,
+    b: &Matrix<T>,
+) {
+    let ([a_down, a_across], [b_down, b_across]) = (a.layout.strides(), b.layout.strides());
+    // SAFETY: a `Matrix` holds every element of its layout, and the caller answers for the result.
+    unsafe {
+        gemm::gemm(
+            a.layout.rows,
+            b.layout.cols,
+            a.layout.cols,
+            result,
+            1,
+            pitch as isize,
+            accumulates,
+            a.values.as_ptr(),
+            a_across as isize,
+            a_down as isize,
+            b.values.as_ptr(),
+            b_across as isize,
+            b_down as isize,
+            T::one(),
+            T::one(),
+            false,
+            false,
+            false,
+            gemm::Parallelism::None,
+        );
+    }
+}

@@ -1,0 +1,94 @@
+//! Matrix products that sum in F32, for the ops that are built on them.
+
+#[cfg(target_arch = "x86_64")]
+mod bf16;
+pub(super) mod cpu;
+#[cfg(feature = "cuda")]
+pub(super) mod cuda;
+
+use std::ops::Range;
+
+use candle_core::Layout;
+
+use crate::dispatch::merged_axes;
+
+/// A matrix whose rows, or whose columns, are dense.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct MatrixLayout {
+    pub rows: usize,
+    pub cols: usize,
+    /// The distance between rows, or between columns if it lies `by_columns`.
+    pitch: usize,
+    by_columns: bool,
+}
+
+impl MatrixLayout {
+    pub(super) fn dense(rows: usize, cols: usize) -> Self {
+        Self {
+            rows,
+            cols,
+            pitch: cols,
+            by_columns: false,
+        }
+    }
+
+    /// That of a contiguous tensor, with its leading axes joined.
+    fn contiguous(dims: &[usize]) -> Self {
+        let (&cols, leading) = dims.split_last().unwrap_or((&1, &[]));
+        Self::dense(leading.iter().product(), cols)
+    }
+
+    /// A view with its leading axes joined, if a product can read that in place.
+    fn of(layout: &Layout) -> Option<Self> {
+        let dense = Self::contiguous(layout.dims());
+        if layout.is_contiguous() || dense.rows * dense.cols == 0 {
+            return Some(dense);
+        }
+        let last = layout.dims().len() - 1;
+        let leading = Layout::new(
+            layout.dims()[..last].into(),
+            layout.stride()[..last].into(),
+            0,
+        );
+        let ([(_, down)], across) = (&merged_axes(&leading)[..], layout.stride()[last]) else {
+            return None;
+        };
+        let (pitch, by_columns) = match (*down, across) {
+            (down, 1) if down >= dense.cols => (down, false),
+            (1, across) if across >= dense.rows => (across, true),
+            _ => return None,
+        };
+        Some(Self {
+            pitch,
+            by_columns,
+            ..dense
+        })
+    }
+
+    fn transposed(self) -> Self {
+        Self {
+            rows: self.cols,
+            cols: self.rows,
+            by_columns: !self.by_columns,
+            ..self
+        }
+    }
+
+    /// From row to row, and from column to column.
+    fn strides(&self) -> [usize; 2] {
+        if self.by_columns {
+            [1, self.pitch]
+        } else {
+            [self.pitch, 1]
+        }
+    }
+
+    /// Where some rows start, and their layout.
+    fn narrowed(self, rows: Range<usize>) -> (usize, Self) {
+        let part = Self {
+            rows: rows.len(),
+            ..self
+        };
+        (rows.start * self.strides()[0], part)
+    }
+}

@@ -1,0 +1,8 @@
+//! `nn` as a drop-in for candle-nn. The ops themselves are in `ops`.
+
+mod caches;
+mod costs;
+mod flash;
+mod indices;
+mod items;
+mod layers;
