@@ -20,7 +20,16 @@ from processes import ROOT
 
 NAME = "candle-accelerator-gpu"
 MAX_BYTES = 60_000_000
-SCRIPTS = ["on_gpu.py", "compare.py", "peers.py", "peer_cases.py", "processes.py", "results.py"]
+SCRIPTS = [
+    "on_gpu.py",
+    "training.py",
+    "llama_step.py",
+    "compare.py",
+    "peers.py",
+    "peer_cases.py",
+    "processes.py",
+    "results.py",
+]
 # Every executable holds the same kernels of candle's. With a window longer than one executable
 # they are stored once, and the fastest preset is enough.
 COMPRESSION = [{"id": lzma.FILTER_LZMA2, "preset": 1, "dict_size": 128 << 20}]

@@ -3,7 +3,8 @@
 
 Run it with a Python that has the `compare` group of pyproject.toml; a peer that is missing is
 reported. By default the headline cases run at every size, in F32 and BF16, with one thread and with
-all. The other cases run at one size, with one thread.
+all. The other cases run at one size, with one thread. A whole training step, whose case is
+llama_step, comes first.
 """
 
 import argparse
@@ -22,6 +23,7 @@ from pathlib import Path
 
 import processes
 import results
+import training
 from results import Id, Run
 
 HEADLINES = {"clone", "fake_e4m3", "dynamic_e4m3", "mxfp8_fake", "rand", "randn", "dropout"}
@@ -29,9 +31,6 @@ USUAL_ELEMENTS = {"cpu": 2**20, "cuda": 2**28}
 SAMPLED = ["--warm-up-time=0.05", "--measurement-time=0.15", "--nresamples=1001"]
 # Criterion's ten samples would take many seconds for each of the long cases.
 UNTIL_STEADY = ["--quick", "--measurement-time=1", "--nresamples=1001"]
-# Left to adapt, glibc can fall into returning memory to the system after every call, and PyTorch
-# then pays for page faults that are no part of its work. Both sides get the same fixed limits.
-STEADY_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 
 
 def stock_twin(name: Id) -> Id:
@@ -52,7 +51,7 @@ def is_usual(name: Id) -> bool:
 
 
 def is_long(name: Id) -> bool:
-    heavy = name.case.startswith(("attention", "matmul", "linear_step"))
+    heavy = name.case.startswith(("attention", "matmul", "linear_step", "nn_"))
     return name.device == "cpu" and (heavy or name.elements >= 2**24)
 
 
@@ -73,10 +72,7 @@ class Comparison:
         bench_of = self._list(deadline)
         runs = []
         for done, threads in enumerate(self.threads):
-            title = (
-                "GPU" if self.device == "cuda" else f"CPU, {threads} thread" + "s" * (threads > 1)
-            )
-            run = Run(title)
+            run = Run(results.place(self.device, threads))
             names = [name for name in bench_of if self._is_wanted(name, first=done == 0)]
             names += [name.of("clone") for name in names if results.is_elementwise(name)]
             names = [name for name in bench_of if name in names]
@@ -125,7 +121,7 @@ class Comparison:
         for (long, bench), group in sorted(groups.items()):
             print(f"{run.title}: {len(group)} of ours in {bench.name}", file=sys.stderr)
             command: list[str | Path] = [bench, "--bench", *(UNTIL_STEADY if long else SAMPLED)]
-            env = {**self.env, **STEADY_HEAP, "RAYON_NUM_THREADS": str(threads)}
+            env = {**self.env, **processes.STEADY_HEAP, "RAYON_NUM_THREADS": str(threads)}
             seconds |= criterion(run, command, group, env, deadline)
         for name in filter(seconds.__contains__, names):
             run.seconds[name] = {"ours": seconds[name]}
@@ -142,7 +138,9 @@ class Comparison:
             f"--threads={threads}",
         ]
         command += [f"--compile={name}" for name in run.seconds if self._is_compiled(name, threads)]
-        outcome = processes.run(command + list(map(str, run.seconds)), deadline, STEADY_HEAP)
+        outcome = processes.run(
+            command + list(map(str, run.seconds)), deadline, processes.STEADY_HEAP
+        )
         for line in re.findall(r'^\{".*\}$', outcome.stdout, re.M):
             row = json.loads(line)
             if "versions" in row:
@@ -262,25 +260,33 @@ def main() -> None:
     on_gpu = args.device == "cuda"
     args.out.mkdir(parents=True, exist_ok=True)
 
-    comparison = Comparison(
-        processes.build_benches(on_gpu or args.cuda_build, args.bench).values(),
-        args.device,
-        60 * args.minutes,
-        args.filter and args.filter.pattern,
-        args.quick,
-        args.threads or ([cores()] if on_gpu else [1] if args.quick else sorted({1, cores()})),
-    )
-    start = time.monotonic()
+    benches = processes.build_benches(on_gpu or args.cuda_build, args.bench)
+    threads = args.threads or ([cores()] if on_gpu else [1] if args.quick else sorted({1, cores()}))
+    pattern, start = args.filter and args.filter.pattern, time.monotonic()
+    deadline = start + 60 * args.minutes
+    races = [] if args.quick else training.races(benches, args.device, threads, pattern)
+    for race in races:
+        race.run(deadline)
+    parts = ["# Comparison with the peers\n", *(race.markdown("##") for race in races)]
+
+    others = [path for name, path in benches.items() if name not in training.BENCHES]
+    seconds = deadline - time.monotonic()
+    comparison = Comparison(others, args.device, seconds, pattern, args.quick, threads)
+    runs = []
     try:
         runs = comparison.measure()
+        parts += ["## Single ops\n", comparison.write(runs, args.out, "###")]
     except LookupError as error:
-        raise SystemExit(str(error)) from None
-    page = "# Comparison with the peers\n\n" + comparison.write(runs, args.out, "##")
+        if not races:
+            raise SystemExit(str(error)) from None
+    page = "\n".join(parts)
     (args.out / "comparison.md").write_text(page, encoding="utf-8")
     print(page)
     print(f"measured for {time.monotonic() - start:.0f} s, and wrote {args.out}", file=sys.stderr)
-    if not all(run.seconds for run in runs):
+    if not all(run.seconds for run in runs) or not all(race.finished() for race in races):
         raise SystemExit("none of our benchmarks ran")
+    if any(race.disagrees() for race in races):
+        raise SystemExit("the training steps do not reach the same loss")
 
 
 if __name__ == "__main__":

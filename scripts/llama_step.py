@@ -12,7 +12,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn import functional
 
@@ -59,6 +58,9 @@ def loss_of(weights: list[Tensor], tokens: Tensor, cos: Tensor, sin: Tensor) -> 
 
 
 def main() -> None:
+    # Only this needs the package, and the peers' cases import the rest.
+    from safetensors.torch import load_file
+
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("start", type=Path, help="what the benchmark wrote with --save")
     parser.add_argument("--device", default="cpu")

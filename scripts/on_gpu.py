@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Check candle-accelerator on this machine's GPU, and write one report. It runs in a bundle.
 
-The parts are the tests, the same under compute-sanitizer, and the benchmarks beside PyTorch. A part
-that runs alone replaces only its own section of the report. The exit status is 1 if something
-failed, or if no GPU can be used.
+The parts are the tests, the same under compute-sanitizer, and a training step and the benchmarks
+beside PyTorch. A part that runs alone replaces only its own section of the report. The exit status
+is 1 if something failed, or if no GPU can be used.
 """
 
 import argparse
@@ -21,6 +21,7 @@ from pathlib import Path
 
 import compare
 import processes
+import training
 from results import table, text
 
 BUNDLE = Path(__file__).resolve().parent
@@ -178,10 +179,23 @@ class Target:
             details += [f"### {tool}", section.details or "No findings."]
         return Section("; ".join(sorted(verdicts)), "\n\n".join(details))
 
+    def training_step(self, deadline: float) -> Section:
+        benches = {path.name: path for path in executables("benches")}
+        races = training.races(benches, "cuda", [compare.cores()], self.bench_filter)
+        if not races:
+            return Section("skipped: it is not in this bundle, or not selected")
+        for done, race in enumerate(races):
+            race.env = self.env
+            race.run(time.monotonic() + (deadline - time.monotonic()) / (len(races) - done))
+        verdict = f"{sum(len(race.finished()) for race in races)} measured"
+        if any(race.disagrees() or training.OURS not in race.finished() for race in races):
+            verdict = f"FAILED ({verdict})"
+        return Section(verdict, "\n".join(race.markdown("###") for race in races))
+
     def benchmarks(self, deadline: float) -> Section:
         seconds, threads = deadline - time.monotonic(), [compare.cores()]
         comparison = compare.Comparison(
-            executables("benches"),
+            [path for path in executables("benches") if path.name not in training.BENCHES],
             "cuda",
             seconds,
             self.bench_filter,
@@ -233,8 +247,9 @@ def read_outcomes(ran: processes.Outcome) -> dict[str, tuple[str, str]]:
 # Each with its limit in minutes. Together they stay under ten.
 PARTS: dict[str, tuple[Callable[[Target, float], Section], float]] = {
     "tests": (Target.tests, 2.0),
-    "sanitizer": (Target.sanitizer, 3.0),
-    "benchmarks": (Target.benchmarks, 4.5),
+    "sanitizer": (Target.sanitizer, 2.5),
+    "training": (Target.training_step, 2.0),
+    "benchmarks": (Target.benchmarks, 3.0),
 }
 
 
@@ -275,7 +290,7 @@ def main() -> None:
         help="only the benchmarks whose CASE/DEVICE/DTYPE/ELEMENTS matches",
     )
     parser.add_argument(
-        "--minutes", type=float, help="the limit of each part (default: 2, 3 and 4.5)"
+        "--minutes", type=float, help="the limit of each part (default: 2, 2.5, 2 and 3)"
     )
     parser.add_argument(
         "--out",

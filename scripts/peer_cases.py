@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from llama_step import rope
+
 DTYPES = {
     "f32": torch.float32,
     "f16": torch.float16,
@@ -225,6 +227,49 @@ def attention(
     return {"eager": prepare}
 
 
+# The layers, at the sizes of the training step
+
+
+def layer(function: Callable[..., Tensor], shapes: list[tuple[int, ...]], train: bool) -> Peers:
+    """`function` takes token ids, a table of angles, and then inputs of these shapes."""
+
+    def prepare(work: Work, compiled: bool = False) -> Call:
+        inputs = [(0.5 * work.randn(*shape)).requires_grad_(train) for shape in shapes]
+        ids = torch.randint(CLASSES, (work.elements,), device=work.device)
+        table = work.randn(256, 32)
+        forward = torch.compile(function, dynamic=False) if compiled else function
+
+        def call() -> object:
+            y = forward(ids, table, *inputs)
+            return torch.autograd.grad(y, inputs, torch.ones_like(y)) if train else y
+
+        return call
+
+    return {"eager": prepare, "compiled": partial(prepare, compiled=True)}
+
+
+CLASSES = 8192
+ROWS, WIDE, ROW, HEADS = (2048, 256), (2048, 704), (256,), (8, 4, 256, 64)
+LAYERS: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
+    "linear": (lambda _, __, x, w: functional.linear(x, w), [ROWS, (704, 256)]),
+    "embedding": (lambda ids, _, table: functional.embedding(ids, table), [(CLASSES, 256)]),
+    "rms_norm": (lambda _, __, x, w: functional.rms_norm(x, ROW, w, 1e-5), [ROWS, ROW]),
+    "layer_norm": (lambda _, __, x, w, b: functional.layer_norm(x, ROW, w, b), [ROWS, ROW, ROW]),
+    "softmax": (lambda _, __, x: x.softmax(-1), [(8, 4, 256, 256)]),
+    "gelu": (lambda _, __, x: functional.gelu(x), [WIDE]),
+    "silu_mul": (lambda _, __, gate, up: functional.silu(gate) * up, [WIDE, WIDE]),
+    "rope": (lambda _, table, x: rope(x, table, table), [HEADS]),
+    "attention": (
+        lambda _, __, q, k, v: functional.scaled_dot_product_attention(q, k, v, is_causal=True),
+        [HEADS] * 3,
+    ),
+    "cross_entropy": (lambda ids, _, x: functional.cross_entropy(x, ids), [(2048, CLASSES)]),
+    "of_linear": (
+        lambda ids, _, x, w: functional.cross_entropy(functional.linear(x, w), ids),
+        [ROWS, (CLASSES, 256)],
+    ),
+}
+
 # Optimisers, graphs, memory and transfers
 
 
@@ -349,4 +394,9 @@ CASES: dict[str, Peers] = {
 CASES |= {
     f"{case}.torch_generator": CASES[case]
     for case in ("rand", "randn", "bernoulli", "dropout", "randint", "randperm")
+}
+CASES |= {
+    f"nn_{name}{'_training' * train}": layer(function, shapes, train)
+    for name, (function, shapes) in LAYERS.items()
+    for train in (False, True)
 }

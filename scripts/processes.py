@@ -11,6 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+# Left to adapt, glibc can fall into returning memory to the system after every call, and PyTorch
+# then pays for page faults that are no part of its work. Both sides get the same fixed limits.
+STEADY_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,6 @@ def cargo_build(kinds: set[str], *arguments: str) -> dict[str, Path]:
 
 
 def build_benches(cuda: bool, names: Sequence[str]) -> dict[str, Path]:
-    """These benchmarks, or all if none is named."""
-    targets = [f"--bench={name}" for name in names or ["*"]]
+    """The benchmarks whose names start so, or all if none is named."""
+    targets = [f"--bench={name}*" for name in names or [""]]
     return cargo_build({"bench"}, "bench", "--no-run", *["--features=cuda"] * cuda, *targets)

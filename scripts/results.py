@@ -73,6 +73,10 @@ def duration(seconds: float | None) -> str:
     return f"{figure(seconds / size)} {unit}"
 
 
+def place(device: str, threads: int) -> str:
+    return "GPU" if device == "cuda" else f"CPU, {threads} thread" + "s" * (threads > 1)
+
+
 def size(elements: int) -> str:
     is_large_power = elements >= 4096 and elements.bit_count() == 1
     return f"2^{elements.bit_length() - 1}" if is_large_power else str(elements)

@@ -1,5 +1,5 @@
 //! Times whole training steps of a small Llama, and prints one line of JSON.
-//! `scripts/compare.py training` runs it beside PyTorch.
+//! `scripts/compare.py llama_step` runs it beside PyTorch.
 
 #[path = "llama.rs"]
 mod llama;

@@ -30,6 +30,12 @@ pub(crate) trait Float: Element {
     fn widen(self) -> f32;
     /// From `f32`, rounding to nearest even.
     fn narrow(value: f32) -> Self;
+
+    /// The same slice, if this type is `f32`.
+    #[inline(always)]
+    fn as_f32(_values: &[Self]) -> Option<&[f32]> {
+        None
+    }
 }
 
 impl Float for f32 {
@@ -41,6 +47,11 @@ impl Float for f32 {
     #[inline(always)]
     fn narrow(value: f32) -> Self {
         value
+    }
+
+    #[inline(always)]
+    fn as_f32(values: &[Self]) -> Option<&[f32]> {
+        Some(values)
     }
 }
 

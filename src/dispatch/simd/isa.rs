@@ -3,6 +3,8 @@
 //! Hot loops are plain Rust that the compiler vectorises. [`vectorised!`] compiles one for each
 //! instruction set, so whatever it calls must be `#[inline(always)]`.
 
+use std::sync::LazyLock;
+
 /// An instruction set. Each includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Isa {
@@ -19,13 +21,13 @@ impl Isa {
     /// The best that this CPU has.
     #[inline]
     pub(crate) fn current() -> Self {
-        let best = Self::detect();
+        static BEST: LazyLock<Isa> = LazyLock::new(Isa::detect);
+        let best = *BEST;
         #[cfg(test)]
         let best = testing::CEILING.get().unwrap_or(best).min(best);
         best
     }
 
-    #[inline]
     fn detect() -> Self {
         #[cfg(target_arch = "x86_64")]
         {

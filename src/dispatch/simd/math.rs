@@ -2,11 +2,6 @@
 
 use std::f32::consts::{LN_2, LOG2_E};
 
-use crate::dispatch::Float;
-
-/// The partial results that a reduction keeps: enough to hide the latency of an addition.
-const LANES: usize = 32;
-
 /// Adding this rounds to an integer, and leaves that plus f32's exponent bias in the low bits.
 const ROUNDER: f32 = (3 << 22 | 127) as f32;
 
@@ -50,7 +45,12 @@ pub(crate) fn exp(x: f32) -> f32 {
     let rounded = x.mul_add(LOG2_E, ROUNDER);
     let whole = rounded - ROUNDER;
     let rest = whole.mul_add(-LN_2_REST, whole.mul_add(-LN_2, x));
-    let power = polynomial(rest, const { taylor(1.0) }) * f32::from_bits(rounded.to_bits() << 23);
+    // Estrin's scheme: its short chains of steps matter more here than their number.
+    let [_, _, c2, c3, c4, c5, c6] = const { taylor(1.0) };
+    let (square, scale) = (rest * rest, f32::from_bits(rounded.to_bits() << 23));
+    let high = square.mul_add(c6, rest.mul_add(c5, c4));
+    let tail = square.mul_add(square.mul_add(high, rest.mul_add(c3, c2)), rest);
+    let power = tail.mul_add(scale, scale);
     if x < -87.0 { 0.0 } else { power }
 }
 
@@ -78,69 +78,6 @@ pub(crate) fn tanh(x: f32) -> f32 {
     } else {
         far
     }
-}
-
-/// The sum of `term` over the columns of some rows of one length, in an order that is the same on
-/// every CPU.
-#[inline(always)]
-pub(crate) fn sum<T: Float, const N: usize>(
-    rows: [&[T]; N],
-    term: impl Fn([f32; N]) -> f32,
-) -> f32 {
-    fold(rows, 0.0, term, |a, b| a + b)
-}
-
-/// The largest value that is not NaN, or minus infinity.
-#[inline(always)]
-pub(crate) fn largest<T: Float>(row: &[T]) -> f32 {
-    fold(
-        [row],
-        f32::NEG_INFINITY,
-        |[x]| x,
-        |a, b| if b > a { b } else { a },
-    )
-}
-
-#[inline(always)]
-#[expect(
-    clippy::needless_range_loop,
-    reason = "plain loops vectorise most reliably"
-)]
-fn fold<T: Float, const N: usize>(
-    rows: [&[T]; N],
-    neutral: f32,
-    term: impl Fn([f32; N]) -> f32,
-    join: impl Fn(f32, f32) -> f32,
-) -> f32 {
-    let len = rows[0].len();
-    let whole = len / LANES * LANES;
-    let mut partial = [neutral; LANES];
-    let mut column = [0.0; N];
-    for start in (0..whole).step_by(LANES) {
-        let mut parts = [&rows[0][start..][..LANES]; N];
-        for row in 1..N {
-            parts[row] = &rows[row][start..][..LANES];
-        }
-        for lane in 0..LANES {
-            for row in 0..N {
-                column[row] = parts[row][lane].widen();
-            }
-            partial[lane] = join(partial[lane], term(column));
-        }
-    }
-    for half in [16, 8, 4, 2, 1] {
-        for lane in 0..half {
-            partial[lane] = join(partial[lane], partial[lane + half]);
-        }
-    }
-    let mut total = partial[0];
-    for index in whole..len {
-        for row in 0..N {
-            column[row] = rows[row][index].widen();
-        }
-        total = join(total, term(column));
-    }
-    total
 }
 
 #[cfg(test)]

@@ -3,6 +3,7 @@
 mod isa;
 pub(crate) mod math;
 mod parallel;
+pub(crate) mod reduce;
 mod sink;
 
 #[cfg(target_arch = "x86_64")]

@@ -6,25 +6,26 @@ use std::ops::Range;
 use candle_core::Storage;
 
 use super::{Activate, Curve};
+use crate::dispatch::simd::reduce::wide;
 use crate::dispatch::simd::{self, Sink, vectorised};
 use crate::dispatch::{Float, Rows, View, cpu_storage};
 use crate::error::Result;
 
-const TILE: usize = 256;
+const TILE: usize = 512;
 
 pub(super) fn forward<T: Float>(curve: Curve, x: View, up: Option<View>) -> Result<Storage> {
     let len = x.elem_count();
     let (x, up) = (x.rows::<T>()?, up.map(View::rows::<T>).transpose()?);
     let output = simd::collect(len, 1, |start, sink| {
-        let mut values = [0.0; TILE];
+        let (mut values, mut buffer) = ([0.0; TILE], Vec::new());
         for_each_run(
             start..start + sink.remaining(),
             &x,
             up.as_ref(),
             &x,
             |x, up, _| {
-                let values = widened(x, &mut values);
-                curve.evaluate(values, &mut []);
+                let (x, values) = (vectorised!(wide(x, &mut buffer)), &mut values[..x.len()]);
+                curve.evaluate(x, values, &mut []);
                 vectorised!(match up {
                     Some(up) => write_product(sink, values, up),
                     None => sink.map(values, T::narrow),
@@ -50,10 +51,11 @@ pub(super) fn backward<T: Float>(
     );
     // A gradient that is not wanted has no room.
     let fill = |elements: Range<usize>, of_x: &mut Sink<T>, of_up: &mut Sink<T>| {
-        let [mut values, mut slopes] = [[0.0; TILE]; 2];
+        let ([mut values, mut slopes], mut buffer) = ([[0.0; TILE]; 2], Vec::new());
         for_each_run(elements, &x, up.as_ref(), &grad, |x, up, grad| {
-            let (values, slopes) = (widened(x, &mut values), &mut slopes[..x.len()]);
-            op.curve.evaluate(values, slopes);
+            let (values, slopes) = (&mut values[..x.len()], &mut slopes[..x.len()]);
+            op.curve
+                .evaluate(vectorised!(wide(x, &mut buffer)), values, slopes);
             vectorised!({
                 if of_x.remaining() > 0 {
                     for (slope, up) in slopes.iter_mut().zip(up.unwrap_or_default()) {
@@ -108,13 +110,6 @@ fn for_each_run<T: Float>(
         );
         elements.start += len;
     }
-}
-
-fn widened<'a, T: Float>(values: &[T], tile: &'a mut [f32; TILE]) -> &'a mut [f32] {
-    vectorised!(for (wide, value) in tile.iter_mut().zip(values) {
-        *wide = value.widen();
-    });
-    &mut tile[..values.len()]
 }
 
 #[inline(always)]

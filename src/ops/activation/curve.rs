@@ -35,18 +35,16 @@ const GELU_CUBIC: f32 = 0.044715;
 const MISH_LIMIT: f32 = 20.0;
 
 impl Curve {
-    /// Replaces each of `values` by the function of it, and writes the slopes if there is room for any.
-    pub(super) fn evaluate(self, values: &mut [f32], slopes: &mut [f32]) {
+    /// Writes the function of each of `inputs` to `values`, and the slopes if there is room for any.
+    pub(super) fn evaluate(self, inputs: &[f32], values: &mut [f32], slopes: &mut [f32]) {
         macro_rules! each {
             (|$x:ident| $point:expr) => {
                 vectorised!(if slopes.is_empty() {
-                    for value in values {
-                        let $x = *value;
+                    for (value, &$x) in values.iter_mut().zip(inputs) {
                         *value = $point.0;
                     }
                 } else {
-                    for (value, slope) in values.iter_mut().zip(slopes) {
-                        let $x = *value;
+                    for ((value, slope), &$x) in values.iter_mut().zip(slopes).zip(inputs) {
                         (*value, *slope) = $point;
                     }
                 })
@@ -137,16 +135,17 @@ fn sigmoid(x: f32) -> Point {
 /// By formula 7.1.26 of Abramowitz and Stegun, which is off by less than 1e-7.
 #[inline(always)]
 fn normal_distribution(x: f32) -> Point {
+    // Half of its terms, which are for `erfc`.
     const SERIES: [f32; 5] = [
-        0.254_829_6,
-        -0.284_496_72,
-        1.421_413_8,
-        -1.453_152_1,
-        1.061_405_4,
+        0.127_414_8,
+        -0.142_248_36,
+        0.710_706_9,
+        -0.726_576_03,
+        0.530_702_7,
     ];
     let t = 1.0 / x.abs().mul_add(0.327_591_1 * FRAC_1_SQRT_2, 1.0);
-    let bell = exp(-0.5 * x * x);
-    let tail = 0.5 * polynomial(t, SERIES) * t * bell;
+    let bell = exp(-0.5 * (x * x));
+    let tail = polynomial(t, SERIES) * t * bell;
     (
         if x < 0.0 { tail } else { 1.0 - tail },
         0.25 * GELU_GAIN * bell,

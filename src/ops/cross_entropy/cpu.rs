@@ -4,12 +4,14 @@ use candle_core::Storage;
 
 use super::of_linear::{Chunked, chunk_rows};
 use super::{Loss, Reduced, Reduction};
-use crate::dispatch::simd::math::{exp, largest, sum};
+use crate::dispatch::simd::math::exp;
+use crate::dispatch::simd::reduce::{total, wide};
 use crate::dispatch::simd::{self, vectorised};
 use crate::dispatch::{Float, View, cpu_storage};
 use crate::error::Result;
 use crate::ops::indices;
 use crate::ops::product::cpu::{Matrix, product_into};
+use crate::ops::softmax::cpu::exponentiate;
 
 /// A row's loss and softmax, with which a probability is `exp(logit - shift) * factor`.
 #[derive(Clone, Copy)]
@@ -27,14 +29,9 @@ impl Row {
         factor: 0.0,
     };
 
-    /// `total` gives the sum of `exp(logit - shift)` for a shift.
+    /// It leaves each `exp(logit - shift)` in `scratch.powers`.
     #[inline(always)]
-    fn new<T: Float>(
-        op: &Loss,
-        logits: &[T],
-        class: usize,
-        total: impl FnOnce(f32) -> f32,
-    ) -> Self {
+    fn new<T: Float>(op: &Loss, logits: &[T], class: usize, scratch: &mut Scratch) -> Self {
         let (chosen, smoothing) = (logits[class].widen(), op.smoothing as f32);
         if !op.normalises {
             return Self {
@@ -42,19 +39,25 @@ impl Row {
                 ..Self::IGNORED
             };
         }
-        let shift = largest(logits);
+        let logits = wide(logits, &mut scratch.logits);
+        let (shift, sum) = exponentiate(logits, &mut scratch.powers);
         let mut gap = shift - chosen;
         if smoothing > 0.0 {
-            let mean_gap = sum([logits], |[x]| shift - x) / logits.len() as f32;
-            gap = (1.0 - smoothing) * gap + smoothing * mean_gap;
+            gap =
+                (1.0 - smoothing) * gap + smoothing * (shift - total(logits) / logits.len() as f32);
         }
-        let total = total(shift);
         Self {
-            loss: gap + total.ln(),
+            loss: gap + sum.ln(),
             shift,
-            factor: 1.0 / total,
+            factor: 1.0 / sum,
         }
     }
+}
+
+#[derive(Default)]
+struct Scratch {
+    logits: Vec<f32>,
+    powers: Vec<f32>,
 }
 
 /// The gradient of a logit, from `exp(logit - shift)`.
@@ -93,22 +96,10 @@ pub(super) fn forward<T: Float>(
     let band = simd::band(logits.width());
     let ([losses, softmax], _) =
         simd::collect_rows(classes.len(), band, [1, 2], |rows, [losses, softmax]| {
+            let mut scratch = Scratch::default();
             vectorised!(for index in rows {
-                let logits = logits.row(index);
                 let row = match classes[index] {
-                    Some(class) => Row::new(
-                        op,
-                        logits,
-                        class,
-                        #[inline(always)]
-                        |shift| {
-                            sum(
-                                [logits],
-                                #[inline(always)]
-                                |[x]| exp(x - shift),
-                            )
-                        },
-                    ),
+                    Some(class) => Row::new(op, logits.row(index), class, &mut scratch),
                     None => Row::IGNORED,
                 };
                 losses.copy(&[row.loss]);
@@ -186,7 +177,7 @@ pub(super) fn in_chunks<T: Float>(
             .chunks_mut(band * class_count)
             .zip(simd::split(chunk.clone(), band));
         let of_bands = simd::map(bands, chunk.len() > band, |(logits, rows)| {
-            let mut powers = vec![0f32; class_count];
+            let mut scratch = Scratch::default();
             let of_row = |(logits, index): (&mut [T], usize)| {
                 let weight = weights.as_ref().map_or(1.0, |weights| weights[index]);
                 vectorised!(replace_by_gradient(
@@ -194,7 +185,7 @@ pub(super) fn in_chunks<T: Float>(
                     logits,
                     classes[index],
                     weight,
-                    &mut powers
+                    &mut scratch
                 ))
             };
             logits
@@ -224,36 +215,25 @@ pub(super) fn in_chunks<T: Float>(
     })
 }
 
-/// Gives the row's loss. It takes each exponential once, and keeps it in `powers`.
+/// Gives the row's loss. It takes each exponential once.
 #[inline(always)]
 fn replace_by_gradient<T: Float>(
     op: &Loss,
     logits: &mut [T],
     class: Option<usize>,
     weight: f32,
-    powers: &mut [f32],
+    scratch: &mut Scratch,
 ) -> f32 {
     let Some(class) = class else {
         logits.fill(T::zero());
         return 0.0;
     };
-    let row = Row::new(
-        op,
-        logits,
-        class,
-        #[inline(always)]
-        |shift| {
-            for (power, x) in powers.iter_mut().zip(&*logits) {
-                *power = exp(x.widen() - shift);
-            }
-            sum([&*powers], |[power]| power)
-        },
-    );
+    let row = Row::new(op, logits, class, scratch);
     let slope = Slope::new(op, logits.len(), row.factor, weight);
-    for (logit, &power) in logits.iter_mut().zip(&*powers) {
+    for (logit, &power) in logits.iter_mut().zip(&scratch.powers) {
         *logit = T::narrow(slope.of(power, false));
     }
-    logits[class] = T::narrow(slope.of(powers[class], true));
+    logits[class] = T::narrow(slope.of(scratch.powers[class], true));
     row.loss
 }
 

@@ -3,7 +3,7 @@
 use candle_core::Storage;
 
 use super::{Norm, Partial};
-use crate::dispatch::simd::math::sum;
+use crate::dispatch::simd::reduce::{dot, total, wide};
 use crate::dispatch::simd::{self, Sink, vectorised};
 use crate::dispatch::{Float, View, cpu_storage};
 use crate::error::Result;
@@ -11,36 +11,26 @@ use crate::error::Result;
 /// The fewest rows that share one row of partial sums.
 const LEAST_BAND: usize = 32;
 
-/// A row's statistics. The mean is kept as a distance from the first value, so that a large offset
-/// costs no precision.
-#[derive(Clone, Copy)]
-struct Standard {
-    origin: f32,
-    mean: f32,
-    scale: f32,
-}
-
-impl Standard {
-    #[inline(always)]
-    fn new<T: Float>(norm: Norm, row: &[T]) -> Self {
-        let (mut origin, mut mean, width) = (0.0, 0.0, row.len() as f32);
-        if norm.centres {
-            origin = row[0].widen();
-            mean = sum([row], |[x]| x - origin) / width;
+/// A row less any mean, and what brings that to a variance of one.
+#[inline(always)]
+fn centred<'a, T: Float>(norm: Norm, row: &'a [T], buffer: &'a mut Vec<f32>) -> (&'a [f32], f32) {
+    let width = row.len() as f32;
+    let row = if norm.centres {
+        // The mean is found as a distance from the first value, so a large offset costs no precision.
+        let origin = row[0].widen();
+        buffer.resize(row.len(), 0.0);
+        for (distance, x) in buffer.iter_mut().zip(row) {
+            *distance = x.widen() - origin;
         }
-        let variance = sum([row], |[x]| (x - origin - mean) * (x - origin - mean)) / width;
-        let scale = 1.0 / (variance + norm.eps as f32).sqrt();
-        Self {
-            origin,
-            mean,
-            scale,
+        let mean = total(buffer) / width;
+        for distance in buffer.iter_mut() {
+            *distance -= mean;
         }
-    }
-
-    #[inline(always)]
-    fn of(self, x: f32) -> f32 {
-        (x - self.origin - self.mean) * self.scale
-    }
+        buffer
+    } else {
+        wide(row, buffer)
+    };
+    (row, 1.0 / (dot(row, row) / width + norm.eps as f32).sqrt())
 }
 
 pub(super) fn forward<T: Float>(
@@ -57,11 +47,12 @@ pub(super) fn forward<T: Float>(
     };
     let ([output], _) =
         simd::collect_rows(x.count(), simd::band(width), [width], |rows, [sink]| {
+            let (mut buffer, weight, bias) = (Vec::new(), &weight[..width], &bias[..width]);
             vectorised!(for row in rows {
-                let x = x.row(row);
-                let standard = Standard::new(norm, x);
-                sink.combine([x, &weight, &bias], |[x, w, b]| {
-                    standard.of(x).mul_add(w, b)
+                let (x, scale) = centred(norm, x.row(row), &mut buffer);
+                let x = &x[..width];
+                sink.generate(width, |at| {
+                    T::narrow((x[at] * scale).mul_add(weight[at].widen(), bias[at].widen()))
                 });
             })
         })?;
@@ -79,9 +70,16 @@ pub(super) fn backward<T: Float>(
     let widths = wanted.map(|wanted| if wanted { x.width() } else { 0 });
     let band = simd::band(x.width()).max(LEAST_BAND);
     let ([grad_x], bands) = simd::collect_rows(x.count(), band, [widths[0]], |rows, [sink]| {
+        let mut scratch = [(); 2].map(|()| vec![0.0; x.width()]);
         let mut sums = [vec![0.0; widths[1]], vec![0.0; widths[2]]];
         vectorised!(for row in rows {
-            backward_row(norm, [x.row(row), grad.row(row), &weight], sink, &mut sums);
+            backward_row(
+                norm,
+                [x.row(row), grad.row(row), &weight],
+                sink,
+                &mut sums,
+                &mut scratch,
+            );
         });
         sums
     })?;
@@ -101,23 +99,29 @@ fn backward_row<T: Float>(
     [x, grad, weight]: [&[T]; 3],
     grad_x: &mut Sink<T>,
     [of_weight, of_bias]: &mut [Vec<f32>; 2],
+    [buffer, weighted]: &mut [Vec<f32>; 2],
 ) {
-    let (standard, width) = (Standard::new(norm, x), x.len() as f32);
+    let ((x, scale), width) = (centred(norm, x, buffer), x.len());
     for ((sum, x), g) in of_weight.iter_mut().zip(x).zip(grad) {
-        *sum += g.widen() * standard.of(x.widen());
+        *sum = g.widen().mul_add(x * scale, *sum);
     }
     for (sum, g) in of_bias.iter_mut().zip(grad) {
         *sum += g.widen();
     }
-    if grad_x.remaining() > 0 {
-        let along = sum([x, grad, weight], |[x, g, w]| g * w * standard.of(x)) / width;
-        let mean = if norm.centres {
-            sum([grad, weight], |[g, w]| g * w) / width
-        } else {
-            0.0
-        };
-        grad_x.combine([x, grad, weight], |[x, g, w]| {
-            (-along).mul_add(standard.of(x), g * w - mean) * standard.scale
-        });
+    if grad_x.remaining() == 0 {
+        return;
     }
+    for ((weighted, g), w) in weighted.iter_mut().zip(grad).zip(weight) {
+        *weighted = g.widen() * w.widen();
+    }
+    let (x, weighted) = (&x[..width], &weighted[..width]);
+    let along = dot(weighted, x) * scale / width as f32 * scale;
+    let mean = if norm.centres {
+        total(weighted) / width as f32
+    } else {
+        0.0
+    };
+    grad_x.generate(width, |at| {
+        T::narrow((-along).mul_add(x[at], weighted[at] - mean) * scale)
+    });
 }

@@ -1,7 +1,7 @@
 //! Softmax and its logarithm. With `y` for the output and `g` for its gradient, that of the input is
 //! `y (g - sum(g y))`, or for the logarithm `g - exp(y) sum(g)`.
 
-mod cpu;
+pub(super) mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 

@@ -9,7 +9,7 @@ use super::STEP;
 use super::block::{BLOCK, Block, Head, Rows, blocks, is_worth_threads, overlap, store, take};
 use super::panel::{self, LANES, Lanes};
 use super::scorer::Scorer;
-use crate::dispatch::simd::math::sum;
+use crate::dispatch::simd::reduce::{dot, wide};
 use crate::dispatch::simd::{self, split, vectorised};
 use crate::dispatch::{Float, View, cpu_storage};
 use crate::error::Result;
@@ -81,8 +81,12 @@ fn row_dots<T: Float>(output: View, grad: View) -> Result<Vec<f32>> {
     let (output, grad) = (output.rows::<T>()?, grad.rows::<T>()?);
     let band = simd::band(output.width());
     let ([dots], _) = simd::collect_rows(output.count(), band, [1], |rows, [sink]| {
+        let mut buffers = (Vec::new(), Vec::new());
         vectorised!(for place in output.places(rows) {
-            sink.copy(&[sum([output.at(place), grad.at(place)], |[a, b]| a * b)]);
+            sink.copy(&[dot(
+                wide(output.at(place), &mut buffers.0),
+                wide(grad.at(place), &mut buffers.1),
+            )]);
         })
     })?;
     Ok(dots)

@@ -1,8 +1,6 @@
 //! The CPU's arithmetic, on panels: sixteen rows of a matrix, transposed so that each has a SIMD
 //! lane. A row's maximum and sum then never cross lanes, and the other operand needs no packing.
 
-use std::array::from_fn;
-
 use crate::dispatch::simd::math::{power_of_two, tanh};
 use crate::dispatch::simd::vectorised;
 
@@ -41,11 +39,15 @@ pub(super) fn dots<const ADD: bool>(dots: &mut [Lanes], tile: &[f32], panel: &[L
         panel: &[Lanes],
     ) {
         let size = panel.len();
-        let rows: [&[f32]; N] = from_fn(|row| &tile[row * size..][..size]);
+        let mut rows = [&tile[..size]; N];
+        for (index, row) in rows.iter_mut().enumerate() {
+            *row = &tile[index * size..][..size];
+        }
         let mut sums = if ADD { *dots } else { [Lanes::default(); N] };
-        for (index, column) in panel.iter().enumerate() {
+        for index in 0..size {
+            let column = panel[index];
             for row in 0..N {
-                sums[row].add_scaled(rows[row][index], column);
+                sums[row].add_scaled(rows[row][index], &column);
             }
         }
         *dots = sums;

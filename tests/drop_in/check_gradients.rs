@@ -1,0 +1,96 @@
+//! Holds models of candle-transformers, unchanged, to PyTorch's outputs and gradients.
+//!
+//! Each argument is a folder like those of `tests/reference/models`. It runs on the detected device.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use candle_accelerator::candle_core::{DType, Device, Tensor, Var, safetensors};
+use candle_accelerator::nn::VarBuilder;
+use candle_transformers::models::{bert, llama, qwen3};
+
+type Tensors = HashMap<String, Tensor>;
+
+fn output(config: &str, vb: VarBuilder, inputs: &Tensors) -> Result<Tensor> {
+    let ids = inputs["input_ids"].to_dtype(DType::U32)?;
+    let family: serde_json::Value = serde_json::from_str(config)?;
+    Ok(match family["model_type"].as_str() {
+        Some("llama") => {
+            let config = serde_json::from_str::<llama::LlamaConfig>(config)?.into_config(false);
+            let mut cache = llama::Cache::new(false, DType::F32, &config, vb.device())?;
+            llama::Llama::load(vb, &config)?.forward(&ids, 0, &mut cache)?
+        }
+        Some("qwen3") => {
+            let mut model = qwen3::ModelForCausalLM::new(&serde_json::from_str(config)?, vb)?;
+            model.forward(&ids, 0)?.squeeze(1)?
+        }
+        Some("bert") => {
+            let model = bert::BertModel::load(vb, &serde_json::from_str(config)?)?;
+            model.forward(&ids, &ids.zeros_like()?, Some(&inputs["attention_mask"]))?
+        }
+        other => bail!("unknown model type {other:?}"),
+    })
+}
+
+/// Whether no element is off by more than `share` of the largest expected one, plus `floor`.
+fn agrees(got: &Tensor, expected: &Tensor, share: f64, floor: f64) -> Result<bool> {
+    let largest = expected.abs()?.max_all()?.to_scalar::<f32>()?;
+    let within = (got - expected)?
+        .abs()?
+        .le(share * f64::from(largest) + floor)?;
+    Ok(within.min_all()?.to_scalar::<u8>()? == 1)
+}
+
+/// Gives the names of the weights whose gradients are wrong or missing.
+fn check(folder: &Path, device: &Device) -> Result<Vec<String>> {
+    let expected = safetensors::load(folder.join("expected.safetensors"), device)?;
+    let mut weights = safetensors::load(folder.join("model.safetensors"), device)?;
+    for weight in weights.values_mut() {
+        *weight = Var::from_tensor(weight)?.into_inner();
+    }
+    let config = std::fs::read_to_string(folder.join("config.json"))?;
+    let output = output(
+        &config,
+        VarBuilder::from_tensors(weights.clone(), DType::F32, device),
+        &expected,
+    )?;
+    ensure!(
+        agrees(&output, &expected["output"], 1e-4, 0.0)?,
+        "the output differs"
+    );
+
+    let gradients = (output * &expected["cotangent"])?.sum_all()?.backward()?;
+    let mut wrong = Vec::new();
+    for (name, weight) in &weights {
+        let expected = &expected[&format!("grad.{name}")];
+        if !gradients
+            .get(weight)
+            .map_or(Ok(false), |got| agrees(got, expected, 1e-3, 1e-5))?
+        {
+            wrong.push(name.clone());
+        }
+    }
+    let (right, place) = (
+        weights.len() - wrong.len(),
+        candle_accelerator::device_name(device),
+    );
+    println!(
+        "{} on {place}: {right} of {} gradients are PyTorch's",
+        folder.display(),
+        weights.len()
+    );
+    Ok(wrong)
+}
+
+fn main() -> Result<()> {
+    let device = candle_accelerator::detect_default_device()?;
+    let folders: Vec<_> = std::env::args().skip(1).collect();
+    ensure!(!folders.is_empty(), "name at least one model's folder");
+    let mut wrong = Vec::new();
+    for folder in folders {
+        wrong.extend(check(folder.as_ref(), &device).context(folder)?);
+    }
+    ensure!(wrong.is_empty(), "wrong or missing gradients: {wrong:?}");
+    Ok(())
+}
