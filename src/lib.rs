@@ -1,6 +1,7 @@
 //! `torch.cuda` for [candle](candle_core), as an ordinary dependency.
 //!
-//! It hands out plain candle `Device`s and `Tensor`s, so existing models run on it unchanged.
+//! It hands out plain candle `Device`s and `Tensor`s, and its [`nn`] is a drop-in for candle-nn
+//! with which existing models train.
 //!
 //! ```
 //! use candle_accelerator::candle_core::DType;
@@ -35,15 +36,16 @@
 //!
 //! | To | See |
 //! |---|---|
+//! | train a model, with every gradient | [`nn`], [`nn::loss::CrossEntropy`], [`CachingAllocator`] |
 //! | choose where new tensors go | [`set_device`], [`with_device`], [`zeros`] and its kin |
 //! | ask about the hardware | [`platform`], [`cuda::properties`] |
 //! | see, return or bound GPU memory | [`cuda::memory_stats`], [`cuda::empty_cache`], [`cuda::set_memory_limit`] |
-//! | repeat a run | [`manual_seed`], [`random`], [`nn::var_builder`], [`nn::Dropout`] |
+//! | repeat a run | [`manual_seed`], [`random`], [`nn::var_builder()`], [`nn::Dropout`] |
 //! | stop and resume one | [`nn::TrainingState`] |
 //! | make small steps fast | [`Graph`], [`nn::AdamW`], [`Prefetch`] |
 //! | time GPU work | [`Timer`] |
 //! | try FP8 | [`fp8`], [`nn::emulate_weights`], [`nn::Fp8Linear`], [`nn::Fp8Checkpoint`] |
-//! | attend over long sequences | [`nn::attention`] |
+//! | attend over long sequences | [`nn::attention()`] |
 //! | train on several GPUs | [`distributed`] |
 //!
 //! # Errors
@@ -83,6 +85,15 @@ pub use device::{
 pub use doctor::{DoctorReport, doctor};
 pub use error::{Error, Result, Unavailable};
 pub use exec::{Graph, HoldsTensors, Prefetch, Prefetched, SupportsDeviceTransfer, Timer};
+/// An allocator that keeps freed CPU memory for reuse, which spares each training step its page
+/// faults. A program opts in with one line:
+///
+/// ```
+/// #[global_allocator]
+/// static ALLOCATOR: candle_accelerator::CachingAllocator = candle_accelerator::CachingAllocator;
+/// ```
+///
+#[doc(inline)]
 pub use mimalloc::MiMalloc as CachingAllocator;
 pub use random::manual_seed;
 pub use tensor::typed::{dtype_availability, supports_dtype};

@@ -38,7 +38,7 @@ pub(crate) struct Backward<'a, Saved> {
     /// The gradient of the output.
     pub grad: &'a Tensor,
     pub saved: &'a Saved,
-    /// Whether each input has a use for a gradient. False for one that is absent.
+    /// Whether each input [needs a gradient](needs_gradient). False for one that is absent.
     pub wanted: [bool; 3],
 }
 
@@ -54,6 +54,11 @@ impl<Saved> Backward<'_, Saved> {
 
 pub(crate) fn wants_gradient(tensor: &Tensor) -> bool {
     tensor.track_op() && tensor.dtype().is_float()
+}
+
+/// Whether an op must compute this input's gradient. That of an empty one is made for it.
+pub(crate) fn needs_gradient(tensor: &Tensor) -> bool {
+    wants_gradient(tensor) && tensor.elem_count() > 0
 }
 
 /// A contiguous tensor with no gradient history.
@@ -101,7 +106,7 @@ impl<O: Op> Node<O> {
         output: &Tensor,
         grad: &Tensor,
     ) -> Result<[Option<Tensor>; N]> {
-        let wanted = [0, 1, 2].map(|index| inputs.get(index).is_some_and(|x| wants_gradient(x)));
+        let wanted = [0, 1, 2].map(|index| inputs.get(index).is_some_and(|x| needs_gradient(x)));
         let mut given = self.op.backward(Backward {
             inputs: &inputs,
             output,
@@ -110,14 +115,20 @@ impl<O: Op> Node<O> {
             wanted,
         })?;
         given.resize(N, None);
-        // candle would panic, or leave a variable without its gradient.
-        if let Some(index) = (0..N).find(|&index| wanted[index] && given[index].is_none()) {
-            let reason = format!("has no gradient for input {index}");
-            return Err(Error::unsupported(self.op.name(), reason));
+        let mut gradients = [const { None }; N];
+        for (index, input) in inputs.into_iter().enumerate() {
+            gradients[index] = match given[index].take() {
+                _ if !wants_gradient(input) => None,
+                _ if !wanted[index] => Some(input.zeros_like()?),
+                Some(gradient) => Some(gradient),
+                // candle would panic, or leave a variable without its gradient.
+                None => {
+                    let reason = format!("has no gradient for input {index}");
+                    return Err(Error::unsupported(self.op.name(), reason));
+                }
+            };
         }
-        Ok(std::array::from_fn(|index| {
-            given[index].take().filter(|_| wanted[index])
-        }))
+        Ok(gradients)
     }
 }
 

@@ -4,17 +4,17 @@ use std::sync::LazyLock;
 
 use candle_core::backend::BackendDevice;
 use candle_core::cpu_backend::CpuDevice;
-use candle_core::{DType, Device, Shape, Storage, Tensor};
+use candle_core::{DType, Device, DeviceLocation, Shape, Storage, Tensor};
 
 use super::{
     Backward, Gradients, Op, apply, checked_len, ensure_same_dtype, ensure_same_location,
-    wants_gradient,
+    needs_gradient,
 };
 use crate::error::{Error, Result};
 
 /// An [`Op`] that can also be written with candle's own. Its kernels never see an empty output.
 pub(crate) trait Layer: Op {
-    /// The same function from candle's differentiable ops. Floats come [`widened`].
+    /// The same function from candle's differentiable ops. Floats come [`widened`], if it [`widens`](Self::widens).
     fn composed(&self, inputs: &[Tensor]) -> candle_core::Result<Tensor>;
 
     /// Whether the kernels take these inputs, given that they take the device and the dtype.
@@ -25,6 +25,11 @@ pub(crate) trait Layer: Op {
     /// Whether the first input may hold integers, which take the composed form.
     fn takes_integers(&self) -> bool {
         false
+    }
+
+    /// False where the composed form loses nothing in 16 bits, and a wide copy of a weight would cost much.
+    fn widens(&self, _inputs: &[&Tensor]) -> bool {
+        true
     }
 
     fn output_dtype(&self, first_input: DType) -> DType {
@@ -56,11 +61,15 @@ pub(crate) fn apply_layer(
     } else if has_kernels(inputs[0]) && layer.can_fuse(inputs) {
         Ok(apply(layer, inputs, shape)?)
     } else {
-        let wide: Vec<_> = inputs
-            .iter()
-            .copied()
-            .map(widened)
-            .collect::<Result<_, _>>()?;
+        let widens = layer.widens(inputs);
+        let prepared = |&input: &&Tensor| {
+            if widens {
+                widened(input)
+            } else {
+                Ok(input.clone())
+            }
+        };
+        let wide: Vec<_> = inputs.iter().map(prepared).collect::<Result<_, _>>()?;
         layer.composed(&wide)?.to_dtype(dtype)
     }
 }
@@ -68,8 +77,17 @@ pub(crate) fn apply_layer(
 /// Whether the layers have kernels for this tensor's device and dtype.
 fn has_kernels(tensor: &Tensor) -> bool {
     matches!(tensor.dtype(), DType::F32 | DType::F16 | DType::BF16)
-        && !tensor.device().is_metal()
+        && runs_kernels(tensor.device().location())
         && !keeps_second_order()
+}
+
+/// candle may have been built for CUDA though this crate was not.
+pub(crate) fn runs_kernels(location: DeviceLocation) -> bool {
+    match location {
+        DeviceLocation::Cpu => true,
+        DeviceLocation::Cuda { .. } => cfg!(feature = "cuda"),
+        DeviceLocation::Metal { .. } => false,
+    }
 }
 
 /// Whether candle was told to record its backward passes, which a fused one would cut.
@@ -120,7 +138,7 @@ impl Op for Zeros {
 
     fn backward(&self, pass: Backward<()>) -> Result<Gradients> {
         let zeros = |input: &&Tensor| {
-            wants_gradient(input)
+            needs_gradient(input)
                 .then(|| input.zeros_like())
                 .transpose()
         };

@@ -2,7 +2,7 @@
 
 use candle_core::{Device, ModuleT, Result, Tensor};
 
-use crate::dispatch::widened;
+use crate::dispatch::{runs_kernels, widened};
 use crate::random;
 
 /// [`Generator::dropout`](random::Generator::dropout), with the default generator of `x`'s device.
@@ -11,7 +11,7 @@ use crate::random;
 /// # Errors
 /// If `p` is not in [0, 1], if `x` is not F32, F64, F16 or BF16.
 pub fn dropout(x: &Tensor, p: impl Into<f64>) -> Result<Tensor> {
-    if !x.device().is_metal() {
+    if runs_kernels(x.device().location()) {
         return random::default_generator(x.device().location())?.dropout(x, p.into());
     }
     let wide = widened(x)?;

@@ -8,6 +8,7 @@ pub use candle_nn::ops::{Identity, pixel_shuffle, pixel_unshuffle, replication_p
 
 use super::AttentionOptions;
 pub use super::dropout::{Dropout, dropout};
+use crate::dispatch::wants_gradient;
 use crate::ops::activation::{Curve, activate, gate, gate_halves};
 use crate::ops::norm::Norm;
 use crate::ops::softmax::Softmax;
@@ -98,6 +99,7 @@ pub fn selu(xs: &Tensor, alpha: f32, gamma: f32) -> Result<Tensor> {
 }
 
 /// [`attention`](super::attention()) under the signature of candle-nn's op, which runs only on Metal.
+/// There it is that op, unless an input wants a gradient.
 ///
 /// A float `mask` is added to the scores, and an integer one is non-zero where a key may be seen. A
 /// `softcapping` of 1 means none.
@@ -110,6 +112,9 @@ pub fn sdpa(
     scale: f32,
     softcapping: f32,
 ) -> Result<Tensor> {
+    if q.device().is_metal() && ![q, k, v].into_iter().chain(mask).any(wants_gradient) {
+        return candle_nn::ops::sdpa(q, k, v, mask, do_causal, scale, softcapping);
+    }
     let cap = (softcapping != 1.0).then_some(f64::from(softcapping));
     let options = AttentionOptions::new()
         .causal(do_causal)

@@ -1,6 +1,6 @@
 //! Holds models of candle-transformers, unchanged, to PyTorch's outputs and gradients.
 //!
-//! Each argument is a folder like those of `tests/reference/models`. It runs on the detected device.
+//! Each argument is a folder of `tests/reference/models`. It runs on the detected device.
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -12,24 +12,23 @@ use candle_transformers::models::{bert, llama, qwen3};
 
 type Tensors = HashMap<String, Tensor>;
 
-fn output(config: &str, vb: VarBuilder, inputs: &Tensors) -> Result<Tensor> {
+fn output(family: &str, config: &str, vb: VarBuilder, inputs: &Tensors) -> Result<Tensor> {
     let ids = inputs["input_ids"].to_dtype(DType::U32)?;
-    let family: serde_json::Value = serde_json::from_str(config)?;
-    Ok(match family["model_type"].as_str() {
-        Some("llama") => {
+    Ok(match family {
+        "llama" => {
             let config = serde_json::from_str::<llama::LlamaConfig>(config)?.into_config(false);
             let mut cache = llama::Cache::new(false, DType::F32, &config, vb.device())?;
             llama::Llama::load(vb, &config)?.forward(&ids, 0, &mut cache)?
         }
-        Some("qwen3") => {
+        "qwen3" => {
             let mut model = qwen3::ModelForCausalLM::new(&serde_json::from_str(config)?, vb)?;
             model.forward(&ids, 0)?.squeeze(1)?
         }
-        Some("bert") => {
+        "bert" => {
             let model = bert::BertModel::load(vb, &serde_json::from_str(config)?)?;
             model.forward(&ids, &ids.zeros_like()?, Some(&inputs["attention_mask"]))?
         }
-        other => bail!("unknown model type {other:?}"),
+        other => bail!("no model is called {other:?}"),
     })
 }
 
@@ -50,7 +49,9 @@ fn check(folder: &Path, device: &Device) -> Result<Vec<String>> {
         *weight = Var::from_tensor(weight)?.into_inner();
     }
     let config = std::fs::read_to_string(folder.join("config.json"))?;
+    let family = folder.file_name().unwrap_or_default().to_string_lossy();
     let output = output(
+        &family,
         &config,
         VarBuilder::from_tensors(weights.clone(), DType::F32, device),
         &expected,

@@ -133,6 +133,9 @@ pub(super) fn packed(
         }
         starts = [starts[0] + sizes[0], starts[1] + sizes[1]];
     }
+    if starts != [q.dim(0)?, k.dim(0)?] {
+        return refuse("the lengths must add up to the positions of the queries and the keys");
+    }
     if outputs.is_empty() {
         q.narrow(0, 0, 0)
     } else {

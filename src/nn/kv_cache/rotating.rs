@@ -1,108 +1,110 @@
 //! Caches that keep only the latest positions.
 
-use candle_core::{Device, Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor};
 use candle_nn::kv_cache as stock;
 
-use super::{joined, pair_of};
-use crate::dispatch::wants_gradient;
+use super::pair_of;
 
 /// The last `max_seq_len` positions of a sequence, in a ring.
+///
+/// Each step makes a new ring. Overwriting the old one would change keys that the backward pass of an
+/// earlier step still needs, even if only its queries are tracked.
 #[derive(Clone, Debug)]
 pub struct RotatingCache {
-    /// It always has the positions and the values.
-    ring: stock::RotatingCache,
-    /// The filled part of the ring once more, with its history, from the first tracked tensor on.
-    tracked: Option<Tensor>,
+    dim: usize,
+    /// The filled part.
+    ring: Option<Tensor>,
+    /// A cache of one byte for each position, which works out the places and the masks.
+    places: stock::RotatingCache,
 }
 
 impl RotatingCache {
     /// An empty cache whose positions lie along `dim`.
     pub fn new(dim: usize, max_seq_len: usize) -> Self {
-        let ring = stock::RotatingCache::new(dim, max_seq_len);
+        let places = stock::RotatingCache::new(0, max_seq_len);
         Self {
-            ring,
-            tracked: None,
+            dim,
+            ring: None,
+            places,
         }
     }
 
     /// Where in the ring the next position goes.
     pub fn offset(&self) -> usize {
-        self.ring.offset()
+        self.places.offset()
     }
 
     /// The axis of the positions.
     pub fn dim(&self) -> usize {
-        self.ring.dim()
+        self.dim
     }
 
     /// How many positions have been appended, whether it still holds them or not.
     pub fn current_seq_len(&self) -> usize {
-        self.ring.current_seq_len()
+        self.places.current_seq_len()
     }
 
     /// The size of the ring.
     pub fn max_seq_len(&self) -> usize {
-        self.ring.max_seq_len()
+        self.places.max_seq_len()
     }
 
-    /// The ring. Once it is tracked, only its filled part.
+    /// The filled part of the ring: there is no spare room.
     pub fn all_data(&self) -> &Option<Tensor> {
-        if self.tracked.is_some() {
-            &self.tracked
-        } else {
-            self.ring.all_data()
-        }
+        &self.ring
     }
 
     /// The filled part of the ring, if anything has been appended.
     pub fn current_data(&self) -> Result<Option<Tensor>> {
-        self.tracked
-            .clone()
-            .map_or_else(|| self.ring.current_data(), |all| Ok(Some(all)))
+        Ok(self.ring.clone())
     }
 
     /// Forgets every position.
     pub fn reset(&mut self) {
-        self.ring.reset();
-        self.tracked = None;
+        self.places.reset();
+        self.ring = None;
     }
 
     /// Adds positions, and gives the filled part of the ring, or `src` if that fills it alone.
     ///
     /// # Errors
-    /// If they differ from the earlier ones on another axis.
+    /// If they differ from the earlier ones on another axis. The cache is then as it was.
     pub fn append(&mut self, src: &Tensor) -> Result<Tensor> {
-        if self.tracked.is_none() && !wants_gradient(src) {
-            return self.ring.append(src);
-        }
-        let (dim, size, new) = (self.dim(), self.max_seq_len(), src.dim(self.dim())?);
-        let ring = if new >= size {
-            src.narrow(dim, new - size, size)?
-        } else {
-            let filled = self.current_seq_len().min(size);
-            let source_of = |place: usize| match (place + size - self.offset()) % size {
-                index if index < new => (filled + index) as u32,
-                _ => place as u32,
-            };
-            let sources =
-                Tensor::from_iter((0..size.min(filled + new)).map(source_of), src.device())?;
-            joined(self.current_data()?.as_ref(), src, dim)?
-                .contiguous()?
-                .index_select(&sources, dim)?
+        let (dim, size, new) = (self.dim, self.max_seq_len(), src.dim(self.dim)?);
+        let ring = match &self.ring {
+            Some(old) if new == 0 => return Ok(old.clone()),
+            Some(old) if new < size => {
+                let (offset, filled) = (self.offset(), old.dim(dim)?);
+                let fitting = new.min(size - offset);
+                let parts = [
+                    (src, fitting..new),
+                    (old, new - fitting..offset),
+                    (src, 0..fitting),
+                    (old, offset + fitting..filled),
+                ];
+                let parts = parts.into_iter().filter(|(_, range)| !range.is_empty());
+                let parts = parts
+                    .map(|(from, range)| from.narrow(dim, range.start, range.len())?.contiguous());
+                Tensor::cat(&parts.collect::<Result<Vec<_>>>()?, dim)?
+            }
+            _ => src
+                .narrow(dim, new.saturating_sub(size), new.min(size))?
+                .contiguous()?,
         };
-        self.ring.append(&src.detach())?;
-        self.tracked = Some(ring.clone());
+        self.places
+            .append(&Tensor::zeros(new, DType::U8, &Device::Cpu)?)?;
+        self.ring = Some(ring.clone());
         Ok(if new >= size { src.clone() } else { ring })
     }
 
     /// The position of each entry that [`append`](Self::append) would give for `seq_len` more.
     pub fn positions(&self, seq_len: usize) -> Vec<usize> {
-        self.ring.positions(seq_len)
+        self.places.positions(seq_len)
     }
 
     /// A U8 mask over those entries, which is 1 where one is hidden. A single position needs none.
     pub fn attn_mask(&self, seq_len: usize, device: &Device) -> Result<Option<Tensor>> {
-        self.ring.attn_mask(seq_len, device)
+        self.places.attn_mask(seq_len, device)
     }
 }
 

@@ -10,7 +10,7 @@ use crate::nn::refuse_gradients;
 pub struct ScatteredKvCache(stock::ScatteredKvCache);
 
 impl ScatteredKvCache {
-    /// Writes positions where `iam` says, and gives all the keys and values.
+    /// Writes positions where `iam` says, and gives copies of all the keys and values.
     ///
     /// # Errors
     /// If the shapes do not fit, or if `k` or `v` wants a gradient.
@@ -21,7 +21,9 @@ impl ScatteredKvCache {
         iam: &IndicesAndMask,
     ) -> Result<(Tensor, Tensor)> {
         refuse_gradients("ScatteredKvCache", [k, v])?;
-        self.0.append(k, v, iam)
+        // The next step overwrites the cache, but a tracked query's backward pass needs these values.
+        let (keys, values) = self.0.append(k, v, iam)?;
+        Ok((keys.copy()?, values.copy()?))
     }
 
     /// All the keys.

@@ -7,7 +7,7 @@ use candle_core::{DType, DeviceLocation};
 
 use super::OP;
 use crate::device::{IntoDevice, locate};
-use crate::dispatch::keeps_second_order;
+use crate::dispatch::{keeps_second_order, runs_kernels};
 use crate::env::{Environment, Process};
 use crate::error::{Error, Location, Result};
 use crate::platform;
@@ -166,6 +166,8 @@ impl Needs {
         let (dtype, size, value_size) = (self.dtype, self.head_size, self.value_size);
         if matches!(self.location, DeviceLocation::Metal { .. }) {
             Some("runs on the CPU and on CUDA, not on Metal".into())
+        } else if !runs_kernels(self.location) {
+            Some("needs this crate's `cuda` feature on a GPU".into())
         } else if !matches!(dtype, DType::F32 | DType::F16 | DType::BF16) {
             Some(format!("takes F32, F16 and BF16, not {dtype:?}"))
         } else if !size.is_multiple_of(8) || size > 256 {

@@ -10,7 +10,7 @@ use candle_core::{DType, Storage, Tensor};
 #[cfg(feature = "cuda")]
 use super::cuda;
 use super::{Loss, OP, Reduced, Reduction, cpu, row_weights};
-use crate::dispatch::{Backward, Gradients, Layer, Op, kernel, tensor_from, wants_gradient};
+use crate::dispatch::{Backward, Gradients, Layer, Op, kernel, needs_gradient, tensor_from};
 use crate::error::{Error, Result};
 use crate::ops::linear::linear;
 
@@ -80,7 +80,7 @@ impl Op for OfLinear {
 
     fn forward(&self, inputs: &[&Tensor]) -> Result<(Storage, Self::Saved)> {
         let early = self.0.reduction != Reduction::None;
-        let wanted = [0, 1].map(|index| early && wants_gradient(inputs[index]));
+        let wanted = [0, 1].map(|index| early && needs_gradient(inputs[index]));
         let (reduced, gradients) = self.run(wanted, inputs, None)?;
         let portion = reduced.portion.map(|portion| tensor_from(portion, ()));
         Ok((reduced.loss, (gradients, portion)))

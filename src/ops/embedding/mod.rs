@@ -64,6 +64,10 @@ impl Op for Embedding {
 }
 
 impl Layer for Embedding {
+    fn widens(&self, inputs: &[&Tensor]) -> bool {
+        inputs.iter().copied().any(dispatch::wants_gradient)
+    }
+
     fn takes_integers(&self) -> bool {
         true
     }

@@ -105,6 +105,10 @@ impl Op for Linear {
 }
 
 impl Layer for Linear {
+    fn widens(&self, inputs: &[&Tensor]) -> bool {
+        inputs.iter().copied().any(dispatch::wants_gradient)
+    }
+
     fn composed(&self, inputs: &[Tensor]) -> candle_core::Result<Tensor> {
         let (x, weight) = (&inputs[0], inputs[1].contiguous()?);
         let leading = &x.dims()[..x.rank() - 1];

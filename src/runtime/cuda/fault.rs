@@ -9,9 +9,9 @@ use candle_core::CudaDevice;
 use cudarc::driver::result;
 use cudarc::driver::sys::{self, CUdeviceptr};
 
-use super::ordinal;
+use super::{Gpu, ordinal};
 use crate::error::{During, Error, Result};
-use crate::runtime::{IndexOf, PerGpu, outside_capture};
+use crate::runtime::{IndexOf, PerGpu, outside_capture, refuse_in_capture};
 
 static FAULTS: PerGpu<(&Fault, CUdeviceptr)> = PerGpu::new();
 
@@ -58,13 +58,17 @@ fn map(device: &CudaDevice) -> Result<(&'static Fault, CUdeviceptr)> {
     Ok((fault, address))
 }
 
-/// Fails, once, if a kernel that has run on this GPU met a bad index. It does not wait.
+/// Fails, once, if a kernel that has run on this GPU met a bad index. Only then does it wait.
 pub(crate) fn report_fault(ordinal: usize) -> Result<()> {
     let Some((fault, _)) = FAULTS.get(ordinal) else {
         return Ok(());
     };
     if fault.raised.load(Ordering::Acquire) == 0 {
         return Ok(());
+    }
+    // The kernel may still be running, and would raise the flag again.
+    if refuse_in_capture("synchronize").is_ok() {
+        Gpu::opened(ordinal)?.wait()?;
     }
     let of = match fault.raised.swap(0, Ordering::Acquire) {
         0 => return Ok(()),

@@ -84,7 +84,7 @@ impl Gpu {
         super::report_fault(self.0.ordinal())
     }
 
-    fn wait(&self) -> Result<()> {
+    pub(super) fn wait(&self) -> Result<()> {
         let _pass = outside_capture("synchronize", self.0.ordinal())?;
         self.0.synchronize().during("cuCtxSynchronize")
     }

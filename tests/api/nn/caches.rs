@@ -77,3 +77,19 @@ on_each_device!(
     values_and_gradients_pass_through,
     what_cannot_pass_a_gradient_refuses_one
 );
+
+#[test]
+fn a_later_step_leaves_the_keys_of_an_earlier_one_alone() -> Result<()> {
+    let [first, second] = [0, 1].map(|seed| drawn(seed, &[1, 1, 3, 2], &Device::Cpu).detach());
+    let mut ring = ours::RotatingCache::new(2, 4);
+    let held = ring.append(&first)?;
+    ring.append(&second)?;
+    assert_same(&held, &first);
+
+    let mut builder = ours::ScatteredCacheBuilder::new(1, 4, DType::F32, &Device::Cpu)?;
+    let mut cache = builder.make_cache(1, 2)?;
+    let (held, _) = cache.append(&first, &first, &builder.indices_and_mask(3, &[true])?)?;
+    cache.append(&second, &second, &builder.indices_and_mask(3, &[true])?)?;
+    assert_same(&held.narrow(2, 0, 3)?, &first);
+    Ok(())
+}

@@ -200,9 +200,9 @@ impl<'a> Case<'a> {
             (DType::F16, 4e-3),
             (DType::BF16, 3e-2),
         ] {
-            // candle sums the gradient of a broadcast in its own dtype.
+            // candle sums the gradient of a broadcast in its own dtype, and the terms may cancel.
             let tolerance = if lying == Lying::Broadcast {
-                3.0 * tolerance
+                6.0 * tolerance
             } else {
                 tolerance
             };

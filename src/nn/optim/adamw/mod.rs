@@ -13,7 +13,7 @@ use candle_core::backprop::GradStore;
 use candle_core::{DType, Tensor, Var};
 use candle_nn::{Optimizer, ParamsAdamW};
 
-use crate::dispatch::{ensure_same_location, on_device, with_float};
+use crate::dispatch::{ensure_same_location, on_device, runs_kernels, with_float};
 use crate::error::{Error, Result};
 use crate::tensor::zeros_on;
 
@@ -82,7 +82,7 @@ fn engine_for(parameter: &Tensor) -> Result<Box<dyn Engine>> {
 }
 
 fn is_composed(parameter: &Tensor) -> bool {
-    parameter.dtype() == DType::F64 || parameter.device().is_metal()
+    parameter.dtype() == DType::F64 || !runs_kernels(parameter.device().location())
 }
 
 impl AdamW {
