@@ -1,39 +1,42 @@
 // AdamW over many tensors. `nn/optim/adamw/rule.rs` is the same arithmetic, in the same order.
-#include "common.cuh"
+//
+// Every kernel of a step is given the norm of all the gradients. If that is not finite, it is skipped.
+#include "fault.cuh"
+#include "table.cuh"
 
-constexpr u32 LANES = 8;
-constexpr u32 MAX_TENSORS = 80;
+// What an entry's addresses are. The state has a row for each moment, and one for any master copy.
+enum : u32 { PARAMETER, GRADIENT, STATE, CLOCK };
+constexpr u64 ROW_ALIGNMENT = 4;
 
-struct Schedule {
+struct Settings {
+  f64 exact_beta[2];
+  f32 beta[2], one_minus_beta[2], rate, decay, epsilon;
+};
+static_assert(sizeof(Settings) == 48);
+
+struct Tally {
+  u64 taken, skipped, skipped_in_a_row;
+};
+static_assert(sizeof(Tally) == 24);
+
+// A parameter's own.
+struct Clock {
   u64 steps;
-  f32 rate, decay, first_correction, second_correction;
+  f32 correction[2];
 };
+static_assert(sizeof(Clock) == 16);
 
-struct Constants {
-  f32 beta1, beta2, one_minus_beta1, one_minus_beta2, epsilon;
-};
+KERNEL adamw_configure(Settings *target, Settings settings) { *target = settings; }
 
-// All that may change between the replays of a graph.
-struct State {
-  Schedule schedule;
-  f64 beta1, beta2;
-  Constants constants;
-};
-static_assert(sizeof(State) == 64);
-
-struct Entry {
-  void *parameter;
-  const void *gradient;
-  f32 *first, *second;
-  u64 count;
-  u32 first_block;
-  FloatKind kind;
-};
-
-// Passed by value, so that a step uploads nothing. A kernel's parameters hold 4 KiB.
-struct Table {
-  Entry entry[MAX_TENSORS];
-};
+KERNEL adamw_count(Tally *tally, const f32 *norm, u64 max_skipped, Fault *fault) {
+  if (isfinite(*norm)) {
+    tally->taken++;
+    tally->skipped_in_a_row = 0;
+    return;
+  }
+  tally->skipped++;
+  if (++tally->skipped_in_a_row >= max_skipped) fault->raise(Finding::SkippedSteps, 0, tally->skipped_in_a_row);
+}
 
 INLINE f32 correction(f64 beta, u64 steps) {
   f64 power = 1;
@@ -42,45 +45,45 @@ INLINE f32 correction(f64 beta, u64 steps) {
   return f32(1 / (1 - power));
 }
 
-KERNEL adamw_advance(State *state) {
-  u64 steps = ++state->schedule.steps;
-  state->schedule.first_correction = correction(state->beta1, steps);
-  state->schedule.second_correction = correction(state->beta2, steps);
+// One thread for each entry.
+KERNEL adamw_advance(const __grid_constant__ Table table, const Settings *settings, const f32 *norm) {
+  if (threadIdx.x >= table.size || !isfinite(*norm)) return;
+  Clock *clock = table.entry[threadIdx.x].at<Clock>(CLOCK, 0);
+  const u64 steps = ++clock->steps;
+  UNROLL for (u32 i = 0; i < 2; i++) clock->correction[i] = correction(settings->exact_beta[i], steps);
 }
 
-template <typename T> INLINE void update(const Entry &entry, u64 start, const Schedule &s, const Constants &c) {
-  u64 left = entry.count - start;
-  T *parameters = static_cast<T *>(entry.parameter) + start;
+template <typename T> INLINE void update(const Entry &entry, u64 start, const Settings &s, const Clock &clock) {
+  constexpr bool HAS_MASTER = sizeof(T) < sizeof(f32);
+  const u64 left = entry.count - start, pitch = (entry.count + ROW_ALIGNMENT - 1) / ROW_ALIGNMENT * ROW_ALIGNMENT;
+  T *parameters = entry.at<T>(PARAMETER, start);
+  f32 *state = entry.at<f32>(STATE, start);
   auto parameter = Packet<T, LANES>::load(parameters, left);
-  auto gradient = Packet<T, LANES>::load(static_cast<const T *>(entry.gradient) + start, left);
-  auto first = Packet<f32, LANES>::load(entry.first + start, left);
-  auto second = Packet<f32, LANES>::load(entry.second + start, left);
-#pragma unroll
-  for (u32 i = 0; i < LANES; i++) {
-    f32 g = widen(gradient.lane[i]);
-    f32 m = first.lane[i] = first.lane[i] * c.beta1 + g * c.one_minus_beta1;
-    f32 v = second.lane[i] = second.lane[i] * c.beta2 + g * g * c.one_minus_beta2;
-    f32 direction = m * s.first_correction / (sqrtf(v * s.second_correction) + c.epsilon);
-    parameter.lane[i] = narrow<T>(widen(parameter.lane[i]) * s.decay - direction * s.rate);
+  auto gradient = Packet<T, LANES>::load(entry.at<const T>(GRADIENT, start), left);
+  using Wide = Packet<f32, LANES>;
+  Wide first = Wide::load(state, left), second = Wide::load(state + pitch, left), master;
+  if constexpr (HAS_MASTER) master = Wide::load(state + 2 * pitch, left);
+  UNROLL for (u32 i = 0; i < LANES; i++) {
+    f32 g = widen(gradient.lane[i]), before = widen(parameter.lane[i]);
+    if constexpr (HAS_MASTER)
+      if (widen(narrow<T>(master.lane[i])) == before) before = master.lane[i];
+    f32 m = first.lane[i] = first.lane[i] * s.beta[0] + g * s.one_minus_beta[0];
+    f32 v = second.lane[i] = second.lane[i] * s.beta[1] + g * g * s.one_minus_beta[1];
+    f32 direction = m * clock.correction[0] / (sqrtf(v * clock.correction[1]) + s.epsilon);
+    master.lane[i] = before * s.decay - direction * s.rate;
+    parameter.lane[i] = narrow<T>(master.lane[i]);
   }
   parameter.store(parameters, left);
-  first.store(entry.first + start, left);
-  second.store(entry.second + start, left);
+  first.store(state, left);
+  second.store(state + pitch, left);
+  if constexpr (HAS_MASTER) master.store(state + 2 * pitch, left);
 }
 
-// Each block serves one tensor.
-KERNEL adamw_update(const __grid_constant__ Table table, u32 tensors, const State *state) {
-  u32 low = 0;
-  for (u32 high = tensors; high - low > 1;) {
-    u32 middle = (low + high) / 2;
-    (table.entry[middle].first_block <= blockIdx.x ? low : high) = middle;
-  }
-  const Entry entry = table.entry[low];
-  u64 start = (u64(blockIdx.x - entry.first_block) * blockDim.x + threadIdx.x) * LANES;
-  if (start >= entry.count) return;
-  const Schedule now = state->schedule;
-  const Constants constants = state->constants;
-  if (entry.kind == FloatKind::F32) update<f32>(entry, start, now, constants);
-  else if (entry.kind == FloatKind::F16) update<f16>(entry, start, now, constants);
-  else update<bf16>(entry, start, now, constants);
+KERNEL adamw_update(const __grid_constant__ Table table, const Settings *settings, const f32 *norm) {
+  const Entry entry = table.of_block();
+  const u64 start = first_element(entry);
+  if (start >= entry.count || !isfinite(*norm)) return;
+  const Settings now = *settings;
+  const Clock clock = *entry.at<const Clock>(CLOCK, 0);
+  with_kind(entry, [&](auto like) { update<decltype(like)>(entry, start, now, clock); });
 }

@@ -45,7 +45,7 @@ INLINE void row_losses(Teams teams, Rule rule, Rows<T> logits, Indices targets, 
   Softmax saved{INFINITY, 0};
   if (rule.ignores(target)) {
   } else if (u64(target) >= teams.width) {
-    fault->raise(IndexOf::Loss, target, teams.width);
+    fault->raise(Finding::BadTarget, target, teams.width);
     loss = saved.factor = NAN;
   } else if (rule.normalises) {
     f32 gap = shift - widen(row[target]);

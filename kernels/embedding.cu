@@ -10,7 +10,7 @@ INLINE void look_up(u64 count, u64 width, Rows<T> table, u64 table_rows, Indices
   const i64 index = indices[spot.row];
   T *target = output + spot.row * width;
   if (u64(index) < table_rows) return read(table.row(index), spot.slot).store(target + spot.slot.column, spot.slot.left);
-  if (index != padding && spot.slot.column == 0) fault->raise(IndexOf::Embedding, index, table_rows);
+  if (index != padding && spot.slot.column == 0) fault->raise(Finding::BadIndex, index, table_rows);
   write(target, spot.slot, [&](u32) { return index == padding ? 0 : NAN; });
 }
 

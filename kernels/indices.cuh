@@ -1,7 +1,7 @@
-// Reading indices, and reporting bad ones: see `runtime/cuda/fault.rs`.
+// Reading indices. A bad one is a `Fault`.
 #pragma once
 
-#include "common.cuh"
+#include "fault.cuh"
 
 // U8, U32 or I64, told apart by their size.
 struct Indices {
@@ -14,20 +14,3 @@ struct Indices {
   }
 };
 static_assert(sizeof(Indices) == 16);
-
-enum class IndexOf : u32 { Embedding = 1, Loss };
-
-// In the host's memory. Threads that write at once each tell the truth.
-struct Fault {
-  volatile i64 index;
-  volatile u64 count;
-  volatile u32 raised;
-
-  INLINE void raise(IndexOf of, i64 bad_index, u64 valid_count) {
-    index = bad_index;
-    count = valid_count;
-    __threadfence_system();
-    raised = u32(of);
-  }
-};
-static_assert(sizeof(Fault) == 24);

@@ -7,12 +7,12 @@
 constexpr u32 MAX_TEAM = 512;
 
 // Every thread of the block must call this, and each gets its own team's result.
-template <typename Join> INLINE f32 team_reduce(f32 value, u32 team_size, Join join) {
+template <typename T, typename Join> INLINE T team_reduce(T value, u32 team_size, Join join) {
   for (u32 distance = min(team_size, WARP) / 2; distance; distance /= 2)
     value = join(value, __shfl_xor_sync(WHOLE_WARP, value, distance));
   if (team_size <= WARP) return value;
 
-  __shared__ f32 of_warp[MAX_TEAM / WARP];
+  __shared__ T of_warp[MAX_TEAM / WARP];
   __syncthreads();  // The last reduction may still be reading.
   if (threadIdx.x % WARP == 0) of_warp[threadIdx.x / WARP] = value;
   __syncthreads();
@@ -22,8 +22,8 @@ template <typename Join> INLINE f32 team_reduce(f32 value, u32 team_size, Join j
   return value;
 }
 
-INLINE f32 team_sum(f32 value, u32 team_size) {
-  return team_reduce(value, team_size, [](f32 a, f32 b) { return a + b; });
+template <typename T> INLINE T team_sum(T value, u32 team_size) {
+  return team_reduce(value, team_size, [](T a, T b) { return a + b; });
 }
 
 // It passes over NaN.

@@ -37,6 +37,7 @@
 //! | To | See |
 //! |---|---|
 //! | train a model, with every gradient | [`nn`], [`nn::loss::CrossEntropy`], [`CachingAllocator`] |
+//! | fine-tune one, or train it in BF16 or FP8 | [`autocast`], [`no_grad`], [`nn::Lora`], [`nn::optim`], [`nn::recompute()`] |
 //! | choose where new tensors go | [`set_device`], [`with_device`], [`zeros`] and its kin |
 //! | ask about the hardware | [`platform`], [`cuda::properties`] |
 //! | see, return or bound GPU memory | [`cuda::memory_stats`], [`cuda::empty_cache`], [`cuda::set_memory_limit`] |
@@ -82,9 +83,13 @@ pub use device::{
     DeviceContext, DeviceGuard, IntoDevice, StandardDeviceContext, current_device,
     detect_default_device, device, device_name, set_device, with_device,
 };
+pub use dispatch::Precision;
 pub use doctor::{DoctorReport, doctor};
 pub use error::{Error, Result, Unavailable};
-pub use exec::{Graph, HoldsTensors, Prefetch, Prefetched, SupportsDeviceTransfer, Timer};
+pub use exec::{
+    Graph, HoldsTensors, Prefetch, Prefetched, Scopes, SupportsDeviceTransfer, Timer, autocast,
+    no_grad,
+};
 /// An allocator that keeps freed CPU memory for reuse, which spares each training step its page
 /// faults. A program opts in with one line:
 ///

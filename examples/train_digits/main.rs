@@ -117,6 +117,7 @@ fn main() -> Result<()> {
     if let Some(path) = &args.resume {
         let saved = TrainingState::load(path).context("cannot resume")?;
         saved.restore(&variables, &mut optimiser)?;
+        // A checkpoint of version 1 holds the default generator only under this name.
         random::set_state(&device, saved.generator("default")?)?;
         first_epoch = saved.counter("epochs")?;
     }

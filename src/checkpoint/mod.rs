@@ -1,7 +1,9 @@
-//! Quantised tensors in safetensors files. `docs/fp8.md` describes the layout.
+//! Every file that we read or write. `docs/fp8.md` describes the layout of quantised tensors.
 
+mod json;
 mod metadata;
 mod model;
+pub(crate) mod peft;
 mod read;
 mod scales;
 mod training_state;

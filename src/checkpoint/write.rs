@@ -82,6 +82,21 @@ fn write(path: &Path, tensors: &[(String, Stored)]) -> Result<()> {
     let header = header(parts.iter().map(|(part, _)| part), &descriptions)?;
 
     let failed = |cause| Error::io(path, cause);
+    atomically(path, |file| {
+        file.write_all(&header).map_err(failed)?;
+        for (part, source) in parts.iter().filter(|(part, _)| !part.dims.contains(&0)) {
+            file.write_all(&bytes(part, source)?).map_err(failed)?;
+        }
+        Ok(())
+    })
+}
+
+/// Writes a file that appears whole or not at all.
+pub(super) fn atomically(
+    path: &Path,
+    fill: impl FnOnce(&mut dyn Write) -> Result<()>,
+) -> Result<()> {
+    let failed = |cause| Error::io(path, cause);
     let folder = path
         .parent()
         .filter(|folder| !folder.as_os_str().is_empty());
@@ -92,10 +107,7 @@ fn write(path: &Path, tensors: &[(String, Stored)]) -> Result<()> {
         })
         .map_err(failed)?;
     let mut writer = BufWriter::new(file.as_file());
-    writer.write_all(&header).map_err(failed)?;
-    for (part, source) in parts.iter().filter(|(part, _)| !part.dims.contains(&0)) {
-        writer.write_all(&bytes(part, source)?).map_err(failed)?;
-    }
+    fill(&mut writer)?;
     let written = writer
         .into_inner()
         .map_err(|error| failed(error.into_error()))?;

@@ -10,9 +10,8 @@ use crate::error::{Location, Result};
 
 pub(crate) use detect::default_location;
 pub use detect::detect_default_device;
-pub(crate) use scope::current_gpu;
-pub(crate) use scope::select_gpu;
 pub use scope::{DeviceGuard, current_device, set_device, with_device};
+pub(crate) use scope::{Selection, current_gpu, select_gpu};
 pub use spec::IntoDevice;
 pub(crate) use spec::{gpu_ordinal, locate};
 
@@ -32,7 +31,7 @@ pub(crate) use spec::{gpu_ordinal, locate};
 /// # Errors
 /// If `spec` is malformed, or names a GPU that does not exist or cannot be used.
 pub fn device(spec: impl IntoDevice) -> Result<Device> {
-    Ok(spec.into_spec()?.open()?.clone())
+    Ok(Device::clone(&*spec.into_spec()?.open()?))
 }
 
 /// A device's name, in the form that [`device`] accepts: `cpu` or `cuda:1`.

@@ -25,14 +25,54 @@ struct Scopes {
 
 struct Scope {
     id: u64,
+    selection: Selection,
+}
+
+/// What a scope makes current.
+#[derive(Clone, Debug)]
+pub(crate) struct Selection {
     device: Handle,
-    /// The current GPU while this is the innermost CUDA scope. `None` in other scopes.
+    /// The current GPU, or `None` to leave that to the outer scopes.
     gpu: Option<usize>,
+}
+
+impl Selection {
+    /// As on a new thread.
+    pub(crate) const NONE: Self = Self {
+        device: Handle::Registered(&Device::Cpu),
+        gpu: None,
+    };
+
+    pub(crate) fn current() -> Self {
+        Self {
+            device: Handle::of(&current_device()),
+            gpu: with_scopes(|scopes| *scopes.selected_gpu()).flatten(),
+        }
+    }
+
+    pub(crate) fn enter(self) -> DeviceGuard {
+        let id = with_scopes(|scopes| {
+            scopes.last_id += 1;
+            scopes.open.push(Scope {
+                id: scopes.last_id,
+                selection: self,
+            });
+            scopes.last_id
+        });
+        DeviceGuard {
+            id: id.unwrap_or(0),
+            not_send: PhantomData,
+        }
+    }
 }
 
 impl Scopes {
     fn selected_gpu(&mut self) -> &mut Option<usize> {
-        let mut inside_out = self.open.iter_mut().rev().map(|scope| &mut scope.gpu);
+        let mut inside_out = self
+            .open
+            .iter_mut()
+            .rev()
+            .map(|scope| &mut scope.selection.gpu);
         inside_out
             .find(|gpu| gpu.is_some())
             .unwrap_or(&mut self.gpu)
@@ -91,19 +131,7 @@ pub fn set_device(spec: impl IntoDevice) -> Result<DeviceGuard> {
         DeviceLocation::Cuda { gpu_id } => Some(gpu_id),
         _ => None,
     };
-    let id = with_scopes(|scopes| {
-        scopes.last_id += 1;
-        scopes.open.push(Scope {
-            id: scopes.last_id,
-            device,
-            gpu,
-        });
-        scopes.last_id
-    });
-    Ok(DeviceGuard {
-        id: id.unwrap_or(0),
-        not_send: PhantomData,
-    })
+    Ok(Selection { device, gpu }.enter())
 }
 
 /// Runs `body` with a device current. The outer device returns on success, error and panic.
@@ -121,7 +149,7 @@ pub fn with_device<T>(
 /// The device of this thread's innermost scope. Outside any scope, and so on every new thread, it
 /// is the CPU.
 pub fn current_device() -> Device {
-    with_scopes(|scopes| Some(scopes.open.last()?.device.clone()))
+    with_scopes(|scopes| Some(Device::clone(&scopes.open.last()?.selection.device)))
         .flatten()
         .unwrap_or(Device::Cpu)
 }

@@ -39,14 +39,14 @@ pub enum Spec {
 }
 
 /// A `Device` that is cheap to move. Cloning a GPU's updates seven reference counts.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Handle {
     Registered(&'static Device),
     Other(Box<Device>),
 }
 
 impl Handle {
-    fn of(device: &Device) -> Self {
+    pub(super) fn of(device: &Device) -> Self {
         let registered = match device.location() {
             DeviceLocation::Cuda { gpu_id } => runtime::registered(gpu_id),
             _ => Some(&Device::Cpu),

@@ -11,7 +11,7 @@ use candle_core::{
 };
 use parking_lot::Mutex;
 
-use super::ensure_same_location;
+use super::{Modes, ensure_same_location, unscoped};
 use crate::error::{Error, Result};
 
 /// A function of one to three tensors, with a gradient.
@@ -53,7 +53,7 @@ impl<Saved> Backward<'_, Saved> {
 }
 
 pub(crate) fn wants_gradient(tensor: &Tensor) -> bool {
-    tensor.track_op() && tensor.dtype().is_float()
+    tensor.track_op() && tensor.dtype().is_float() && Modes::current().records
 }
 
 /// Whether an op must compute this input's gradient. That of an empty one is made for it.
@@ -106,6 +106,8 @@ impl<O: Op> Node<O> {
         output: &Tensor,
         grad: &Tensor,
     ) -> Result<[Option<Tensor>; N]> {
+        // The op holds what it read of the scopes in its forward pass.
+        let _hidden = unscoped();
         let wanted = [0, 1, 2].map(|index| inputs.get(index).is_some_and(|x| needs_gradient(x)));
         let mut given = self.op.backward(Backward {
             inputs: &inputs,

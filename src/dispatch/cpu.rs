@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use candle_core::{CpuStorage, Layout, Storage, WithDType};
+use candle_core::{CpuStorage, Layout, Storage, Tensor, WithDType};
 
 use super::layout::{RowLayout, merged_axes};
 use super::{View, checked_len, simd};
@@ -130,6 +130,15 @@ pub(crate) fn cpu_values<'a, T: WithDType>(
         }
     });
     values.map(Cow::Owned)
+}
+
+/// Lends the values of a tensor on the CPU to `body`, in row-major order.
+pub(crate) fn read_values<T: WithDType, R>(
+    tensor: &Tensor,
+    body: impl FnOnce(&[T]) -> Result<R>,
+) -> Result<R> {
+    let (storage, layout) = tensor.storage_and_layout();
+    body(&cpu_values(as_cpu(&storage)?, layout)?)
 }
 
 /// A contiguous view's values, to change in place.

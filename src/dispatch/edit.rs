@@ -2,9 +2,9 @@
 
 use std::cell::Cell;
 
-use candle_core::{CpuStorage, InplaceOp1, Layout, Tensor};
+use candle_core::{CpuStorage, InplaceOp1, Layout, Tensor, WithDType};
 
-use super::no_kernel;
+use super::{cpu_values_mut, no_kernel};
 use crate::error::Result;
 
 /// The storage of a tensor that is locked for writing.
@@ -24,6 +24,19 @@ pub(crate) fn edit(
         return Err(no_kernel(op, tensor.device()));
     }
     Ok(tensor.inplace_op1(&Edit(op, Cell::new(Some(body))))?)
+}
+
+/// Lends the values of a contiguous tensor on the CPU to `body`.
+pub(crate) fn edit_values<T: WithDType>(
+    op: &'static str,
+    tensor: &Tensor,
+    body: impl FnOnce(&mut [T]) -> Result<()>,
+) -> Result<()> {
+    edit(op, tensor, |target| match target {
+        Target::Cpu(storage) => body(cpu_values_mut(storage, tensor.layout())?),
+        #[cfg(feature = "cuda")]
+        Target::Cuda(_) => Err(crate::Error::argument(op, "expected a tensor on the CPU")),
+    })
 }
 
 struct Edit<F>(&'static str, Cell<Option<F>>);

@@ -31,10 +31,11 @@ pub(crate) trait Float: Element {
     /// From `f32`, rounding to nearest even.
     fn narrow(value: f32) -> Self;
 
-    /// The same slice, if this type is `f32`.
+    /// The same slice, if this type is `T`.
     #[inline(always)]
-    fn as_f32(_values: &[Self]) -> Option<&[f32]> {
-        None
+    fn as_slice_of<T: Float>(values: &[Self]) -> Option<&[T]> {
+        // SAFETY: each of these types has a dtype of its own, so they are the same type.
+        (Self::DTYPE == T::DTYPE).then(|| unsafe { &*(std::ptr::from_ref(values) as *const [T]) })
     }
 }
 
@@ -47,11 +48,6 @@ impl Float for f32 {
     #[inline(always)]
     fn narrow(value: f32) -> Self {
         value
-    }
-
-    #[inline(always)]
-    fn as_f32(values: &[Self]) -> Option<&[f32]> {
-        Some(values)
     }
 }
 

@@ -11,7 +11,10 @@ use crate::error::{Error, Result, Unavailable};
 macro_rules! on_device {
     ($op:expr, $device:expr, cpu => $cpu:expr, cuda($handle:pat) => $cuda:expr $(,)?) => {
         match $device {
-            candle_core::Device::Cpu => $cpu,
+            candle_core::Device::Cpu => {
+                let _hidden = $crate::dispatch::unscoped();
+                $cpu
+            }
             #[cfg(feature = "cuda")]
             candle_core::Device::Cuda($handle) => $cuda,
             other => Err($crate::dispatch::no_kernel($op, other)),
@@ -97,10 +100,7 @@ impl<'a> Locks<'a> {
         device: &candle_core::CudaDevice,
         work: impl FnOnce() -> Result<R>,
     ) -> Result<R> {
-        crate::runtime::report_fault(crate::runtime::ordinal(device))?;
-        let handles =
-            (self.0.iter()).filter_map(|(tensor, _)| tensor.device().as_cuda_device().ok());
-        crate::runtime::ordered(device, handles, work)
+        super::gpu::with_addresses(device, self.0.iter().map(|(tensor, _)| *tensor), work)
     }
 }
 

@@ -7,8 +7,8 @@ use candle_core::cpu_backend::CpuDevice;
 use candle_core::{DType, Device, DeviceLocation, Shape, Storage, Tensor};
 
 use super::{
-    Backward, Gradients, Op, apply, checked_len, ensure_same_dtype, ensure_same_location,
-    needs_gradient,
+    Backward, Gradients, Op, apply, as_recorded, checked_len, ensure_same_dtype,
+    ensure_same_location, needs_gradient, unscoped,
 };
 use crate::error::{Error, Result};
 
@@ -62,20 +62,16 @@ pub(crate) fn apply_layer(
         Ok(apply(layer, inputs, shape)?)
     } else {
         let widens = layer.widens(inputs);
-        let prepared = |&input: &&Tensor| {
-            if widens {
-                widened(input)
-            } else {
-                Ok(input.clone())
-            }
-        };
-        let wide: Vec<_> = inputs.iter().map(prepared).collect::<Result<_, _>>()?;
-        layer.composed(&wide)?.to_dtype(dtype)
+        let prepared = |input| if widens { widened(&input) } else { Ok(input) };
+        let inputs = inputs.iter().copied().map(as_recorded).map(prepared);
+        let inputs: Vec<_> = inputs.collect::<Result<_, _>>()?;
+        let _hidden = unscoped();
+        layer.composed(&inputs)?.to_dtype(dtype)
     }
 }
 
 /// Whether the layers have kernels for this tensor's device and dtype.
-fn has_kernels(tensor: &Tensor) -> bool {
+pub(crate) fn has_kernels(tensor: &Tensor) -> bool {
     matches!(tensor.dtype(), DType::F32 | DType::F16 | DType::BF16)
         && runs_kernels(tensor.device().location())
         && !keeps_second_order()

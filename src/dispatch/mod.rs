@@ -18,15 +18,20 @@ pub(crate) mod gpu;
 mod kernel;
 mod layer;
 mod layout;
+mod modes;
 pub(crate) mod simd;
 
 pub(crate) use autograd::{
     Backward, Gradients, Op, apply, needs_gradient, tensor_from, wants_gradient,
 };
 pub(crate) use checks::{checked_len, ensure_same_dtype, ensure_same_location};
-pub(crate) use cpu::{Rows, as_cpu, cpu_storage, cpu_values, cpu_values_mut};
-pub(crate) use edit::{Target, edit};
+pub(crate) use cpu::{Rows, as_cpu, cpu_storage, cpu_values, cpu_values_mut, read_values};
+pub(crate) use edit::{Target, edit, edit_values};
 pub(crate) use element::{Element, Float, with_dtype, with_element, with_float, with_narrow_float};
 pub(crate) use kernel::{Locks, Operand, View, kernel, no_kernel, on_device};
-pub(crate) use layer::{Layer, apply_layer, keeps_second_order, runs_kernels, widened, zeros_from};
+pub(crate) use layer::{
+    Layer, apply_layer, has_kernels, keeps_second_order, runs_kernels, widened, zeros_from,
+};
 pub(crate) use layout::merged_axes;
+pub use modes::{Fp8Recipe, Precision};
+pub(crate) use modes::{Modes, as_recorded, unscoped};

@@ -1,7 +1,5 @@
 //! The two steps of data-parallel training: the same start, and the same gradients.
 
-use std::sync::PoisonError;
-
 use candle_core::backprop::GradStore;
 use candle_core::{Tensor, Var};
 use candle_nn::VarMap;
@@ -10,6 +8,7 @@ use super::collective::ensure_rank;
 use super::communicator::contiguous;
 use super::{Communicator, Reduction};
 use crate::error::{Error, Result};
+use crate::nn::by_name;
 use crate::tensor::zeros_on;
 
 /// Each gradient starts at a multiple of this in its bucket, so kernels can read it in packets.
@@ -103,17 +102,6 @@ impl Communicator {
             }),
         }
     }
-}
-
-/// A `VarMap`'s own order differs from one process to the next.
-fn by_name(vars: &VarMap) -> Vec<(String, Var)> {
-    let vars = vars.data().lock().unwrap_or_else(PoisonError::into_inner);
-    let mut vars: Vec<_> = vars
-        .iter()
-        .map(|(name, var)| (name.clone(), var.clone()))
-        .collect();
-    vars.sort_unstable_by(|a, b| a.0.cmp(&b.0));
-    vars
 }
 
 fn ensure_packable(vars: &[(String, Var)], grads: &GradStore) -> Result<()> {

@@ -1,10 +1,12 @@
-//! Controlling a run: timers, transfers and graphs.
+//! Controlling a run: scopes, timers, transfers and graphs.
 
 mod graph;
+mod scopes;
 mod timer;
 mod transfer;
 
 pub use graph::Graph;
+pub use scopes::{Scopes, autocast, no_grad};
 pub use timer::Timer;
 pub use transfer::{HoldsTensors, Prefetch, Prefetched, SupportsDeviceTransfer};
-pub(crate) use transfer::{copied, moved};
+pub(crate) use transfer::{copied, copied_storage, moved};

@@ -2,7 +2,7 @@
 
 use candle_core::{Device, ModuleT, Result, Tensor};
 
-use crate::dispatch::{runs_kernels, widened};
+use crate::dispatch::{as_recorded, runs_kernels, widened};
 use crate::random;
 
 /// [`Generator::dropout`](random::Generator::dropout), with the default generator of `x`'s device.
@@ -14,7 +14,7 @@ pub fn dropout(x: &Tensor, p: impl Into<f64>) -> Result<Tensor> {
     if runs_kernels(x.device().location()) {
         return random::default_generator(x.device().location())?.dropout(x, p.into());
     }
-    let wide = widened(x)?;
+    let wide = widened(&as_recorded(x))?;
     let ones = Tensor::ones(x.shape(), wide.dtype(), &Device::Cpu)?;
     let factors = random::default_generator(&Device::Cpu)?.dropout(&ones, p.into())?;
     (wide * factors.to_device(x.device())?)?.to_dtype(x.dtype())
@@ -51,7 +51,7 @@ impl Dropout {
         if train {
             dropout(x, self.p)
         } else {
-            Ok(x.clone())
+            Ok(as_recorded(x))
         }
     }
 }

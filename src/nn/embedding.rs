@@ -19,6 +19,7 @@ pub struct Embedding {
 impl Embedding {
     /// A layer with a table of `[rows, hidden_size]`.
     pub fn new(embeddings: Tensor, hidden_size: usize) -> Self {
+        super::builders::note_other_use(&embeddings);
         Self {
             table: embeddings,
             hidden_size,

@@ -4,7 +4,8 @@ use candle_core::{Module, Result, Tensor};
 use candle_nn::VarBuilder;
 
 use super::{Fp8Recipe, Linear};
-use crate::ops::linear::Rounding;
+use crate::dispatch::Precision;
+use crate::ops::linear as op;
 
 /// A [`Linear`] that multiplies in FP8, forward and backward.
 ///
@@ -31,7 +32,8 @@ use crate::ops::linear::Rounding;
 #[must_use]
 pub struct Fp8Linear {
     linear: Linear,
-    rounding: Rounding,
+    recipe: Fp8Recipe,
+    emulated: bool,
 }
 
 impl Fp8Linear {
@@ -42,20 +44,12 @@ impl Fp8Linear {
 
     /// Sets how the operands are rounded.
     pub fn recipe(self, recipe: Fp8Recipe) -> Self {
-        let rounding = Rounding {
-            recipe,
-            ..self.rounding
-        };
-        Self { rounding, ..self }
+        Self { recipe, ..self }
     }
 
     /// Sums in F32 even where the GPU has FP8 products, whose sums are less exact.
     pub fn emulated(self, emulated: bool) -> Self {
-        let rounding = Rounding {
-            emulated,
-            ..self.rounding
-        };
-        Self { rounding, ..self }
+        Self { emulated, ..self }
     }
 
     /// The weight, not rounded.
@@ -74,7 +68,8 @@ impl From<Linear> for Fp8Linear {
     fn from(linear: Linear) -> Self {
         Self {
             linear,
-            rounding: Rounding::default(),
+            recipe: Fp8Recipe::default(),
+            emulated: false,
         }
     }
 }
@@ -89,7 +84,11 @@ impl From<candle_nn::Linear> for Fp8Linear {
 impl Module for Fp8Linear {
     /// Maps `[..., in]` to `[..., out]`. The input must have the weight's dtype and device.
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        self.linear.forward_rounded(x, Some(self.rounding))
+        let op = op::Linear {
+            precision: Precision::Fp8(self.recipe),
+            emulated: self.emulated,
+        };
+        self.linear.forward_as(op, x)
     }
 }
 

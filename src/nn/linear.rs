@@ -1,12 +1,17 @@
 //! The linear layer.
 
+use std::sync::Arc;
+
 use candle_core::{Module, Result, Tensor};
 use candle_nn::VarBuilder;
 
-use crate::ops::linear::Rounding;
+use super::builders::{Change, claim_changes};
+use crate::dispatch::{Modes, Precision};
+use crate::ops::linear::{self as op, Adapter};
 
 /// `x weightᵀ + bias`, from `[..., in]` to `[..., out]`.
 ///
+/// It rounds its operands as [`autocast`](crate::autocast) asks, unless it is [pinned](Self::pinned).
 /// A frozen weight costs no work in the backward pass.
 ///
 /// ```
@@ -22,15 +27,35 @@ use crate::ops::linear::Rounding;
 pub struct Linear {
     weight: Tensor,
     bias: Option<Tensor>,
+    pinned: Option<Precision>,
+    adapter: Option<Arc<Adapter>>,
 }
 
 impl Linear {
     /// A layer with a weight of `[out, in]` and a bias of `[out]`.
     pub fn new(weight: Tensor, bias: Option<Tensor>) -> Self {
-        Self { weight, bias }
+        let (mut pinned, mut adapter) = (None, None);
+        claim_changes(&weight, |change| match change {
+            Change::Pin(precision) => pinned = pinned.or(Some(*precision)),
+            Change::Adapt(own) => adapter = Some(own.clone()),
+        });
+        Self {
+            weight,
+            bias,
+            pinned,
+            adapter,
+        }
     }
 
-    /// The weight.
+    /// The same layer, multiplying in `precision` whatever scope is open.
+    #[must_use]
+    pub fn pinned(self, precision: Precision) -> Self {
+        let pinned = Some(precision);
+        Self { pinned, ..self }
+    }
+
+    /// The weight. With a [`Lora`](super::Lora) adapter it has only the shape, dtype and device: its
+    /// values are NaN, and a gradient through it is an error.
     pub fn weight(&self) -> &Tensor {
         &self.weight
     }
@@ -40,14 +65,18 @@ impl Linear {
         self.bias.as_ref()
     }
 
-    pub(super) fn forward_rounded(&self, x: &Tensor, rounding: Option<Rounding>) -> Result<Tensor> {
-        crate::ops::linear::linear(x, &self.weight, self.bias(), rounding)
+    pub(super) fn forward_as(&self, op: op::Linear, x: &Tensor) -> Result<Tensor> {
+        match &self.adapter {
+            Some(adapter) => adapter.apply(op, x, self.bias()),
+            None => op.apply(x, &self.weight, self.bias()),
+        }
     }
 }
 
 impl Module for Linear {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        self.forward_rounded(x, None)
+        let precision = self.pinned.unwrap_or_else(|| Modes::current().precision);
+        self.forward_as(precision.into(), x)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Result, Tensor};
 
-use crate::dispatch::{ensure_same_dtype, widened};
+use crate::dispatch::{as_recorded, ensure_same_dtype, widened};
 use crate::error::Error;
 use crate::ops::activation::{Curve, gate};
 use crate::ops::cross_entropy::Loss;
@@ -83,8 +83,9 @@ impl CrossEntropy {
     /// The loss of `hidden weightᵀ`, for a weight of `[classes, width]`.
     ///
     /// It holds the logits of `width` rows at a time, but at least 256 and at most 2048. For a sum or
-    /// a mean it finds the wanted gradients at once, so detach the inputs when you only evaluate. For
-    /// F64, and on Metal, it holds all the logits.
+    /// a mean it finds the wanted gradients at once, so evaluate under [`no_grad`](crate::no_grad).
+    /// Under [`autocast`](crate::autocast) its products are BF16, also for FP8. For F64, and on Metal,
+    /// it holds all the logits.
     ///
     /// # Errors
     /// As [`of`](Self::of).
@@ -181,5 +182,9 @@ fn in_f32(
         return crate::dispatch::zeros_from(op, &[input, target], ().into(), input.dtype())?
             + f64::NAN;
     }
-    loss(&widened(input)?, &widened(target)?)?.to_dtype(input.dtype())
+    loss(
+        &widened(&as_recorded(input))?,
+        &widened(&as_recorded(target))?,
+    )?
+    .to_dtype(input.dtype())
 }

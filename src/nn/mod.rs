@@ -12,14 +12,16 @@
 //! be captured in a [`Graph`](crate::Graph). For F64, and on Metal, they are made of candle's ops.
 //!
 //! Beyond candle-nn there are [`attention()`], [`ops::silu_mul`], [`loss::CrossEntropy`], seeded
-//! weights from [`var_builder()`], FP8 layers and checkpoints, and [`TrainingState`].
+//! weights from [`var_builder()`], FP8 layers and checkpoints, and for training [`as_variables`],
+//! [`Lora`], [`recompute()`], the tools of [`optim`] and [`TrainingState`].
 
 pub mod activation;
 pub mod attention;
+pub mod batch_norm;
+mod builders;
 pub mod cpu_flash_attention;
 mod dropout;
 pub mod embedding;
-mod emulate;
 mod fp8_linear;
 pub mod kv_cache;
 pub mod layer_norm;
@@ -29,7 +31,6 @@ pub mod moe;
 pub mod ops;
 pub mod optim;
 pub mod rotary_emb;
-mod seeded;
 
 /// Another path to [`attention::varlen`].
 pub mod varlen_attention {
@@ -37,30 +38,33 @@ pub mod varlen_attention {
 }
 
 pub use candle_nn::{
-    BatchNorm, BatchNormConfig, Conv1d, Conv1dConfig, Conv2d, Conv2dConfig, ConvTranspose1d,
-    ConvTranspose1dConfig, ConvTranspose2d, ConvTranspose2dConfig, Func, FuncT, GRU, GRUConfig,
-    GroupNorm, Init, LSTM, LSTMConfig, Module, ModuleT, RNN, Sequential, VarBuilder, VarMap,
-    batch_norm, conv, conv_transpose1d, conv_transpose1d_no_bias, conv_transpose2d,
-    conv_transpose2d_no_bias, conv1d, conv1d_no_bias, conv2d, conv2d_no_bias, encoding, func,
-    func_t, group_norm, gru, init, lstm, rnn, sampling, seq, sequential, var_builder, var_map,
+    Conv1d, Conv1dConfig, Conv2d, Conv2dConfig, ConvTranspose1d, ConvTranspose1dConfig,
+    ConvTranspose2d, ConvTranspose2dConfig, Func, FuncT, GRU, GRUConfig, GroupNorm, Init, LSTM,
+    LSTMConfig, Module, ModuleT, RNN, Sequential, VarBuilder, VarMap, conv, conv_transpose1d,
+    conv_transpose1d_no_bias, conv_transpose2d, conv_transpose2d_no_bias, conv1d, conv1d_no_bias,
+    conv2d, conv2d_no_bias, encoding, func, func_t, group_norm, gru, init, lstm, rnn, sampling,
+    seq, sequential, var_builder, var_map,
 };
 
 pub use crate::checkpoint::{Fp8Checkpoint, TrainingState};
+pub use crate::dispatch::Fp8Recipe;
 pub use crate::ops::attention::{
     AttentionBackend, AttentionChoice, AttentionOptions, attention, select_attention,
 };
-pub use crate::ops::linear::Fp8Recipe;
+pub use crate::ops::recompute::{recompute, recompute_many};
 pub use activation::{Activation, PReLU, prelu};
+pub use batch_norm::{BatchNorm, BatchNormConfig, batch_norm};
+pub use builders::{
+    Lora, as_variables, emulate_weights, pin_precision, var_builder, var_builder_with,
+};
 pub use dropout::{Dropout, dropout};
 pub use embedding::{Embedding, embedding};
-pub use emulate::emulate_weights;
 pub use fp8_linear::{Fp8Linear, fp8_linear, fp8_linear_no_bias};
 pub use layer_norm::{
     LayerNorm, LayerNormConfig, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm,
 };
 pub use linear::{Linear, linear, linear_b, linear_no_bias};
 pub use optim::{AdamW, Optimizer, ParamsAdamW, SGD};
-pub use seeded::{var_builder, var_builder_with};
 
 /// For the few items through which a gradient cannot flow.
 fn refuse_gradients<'a>(
@@ -72,4 +76,15 @@ fn refuse_gradients<'a>(
     }
     let reason = "has no backward pass, but an input wants a gradient; detach it, if it needs none";
     Err(crate::Error::unsupported(op, reason).into())
+}
+
+/// A `VarMap`'s own order differs from one process to the next.
+pub(crate) fn by_name(variables: &VarMap) -> Vec<(String, candle_core::Var)> {
+    let all = variables
+        .data()
+        .lock()
+        .unwrap_or_else(std::sync::PoisonError::into_inner);
+    let mut named = Vec::from_iter(all.clone());
+    named.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+    named
 }

@@ -20,7 +20,7 @@ struct Defaults {
 
 /// Where a GPU's generator starts.
 #[derive(Clone, Copy)]
-enum GpuSeed {
+pub(crate) enum GpuSeed {
     /// Nobody has seeded all GPUs, so each gets its own seed from this entropy.
     Unseeded(u64),
     Manual(u64),
@@ -158,19 +158,27 @@ pub fn set_state(spec: impl IntoDevice, state: State) -> Result<()> {
 /// That of `body`, or inside a graph capture.
 pub fn fork_rng<T>(body: impl FnOnce() -> candle_core::Result<T>) -> candle_core::Result<T> {
     refuse_in_capture("random::fork_rng")?;
-    let _restore = Snapshot::take();
+    let _restore = RestoreOnDrop(Snapshot::take());
     body()
 }
 
-/// Restores all default generators when it is dropped.
-struct Snapshot {
-    cpu: State,
-    gpus: BTreeMap<usize, State>,
-    gpu_seed: GpuSeed,
+struct RestoreOnDrop(Snapshot);
+
+impl Drop for RestoreOnDrop {
+    fn drop(&mut self) {
+        self.0.restore();
+    }
+}
+
+/// Where all default generators are.
+pub(crate) struct Snapshot {
+    pub cpu: State,
+    pub gpus: BTreeMap<usize, State>,
+    pub gpu_seed: GpuSeed,
 }
 
 impl Snapshot {
-    fn take() -> Self {
+    pub(crate) fn take() -> Self {
         let defaults = Defaults::lock();
         let gpus = defaults.gpus.iter();
         Self {
@@ -181,12 +189,24 @@ impl Snapshot {
             gpu_seed: defaults.gpu_seed,
         }
     }
-}
 
-impl Drop for Snapshot {
-    fn drop(&mut self) {
+    pub(crate) fn restore(&self) {
         let mut defaults = Defaults::lock();
         defaults.cpu.set_state(self.cpu);
+        for &ordinal in self.gpus.keys() {
+            defaults.gpu(ordinal);
+        }
         defaults.reset_gpus(self.gpu_seed, &self.gpus);
+    }
+
+    /// That of the generator which serves a device. On Metal that is the CPU's.
+    pub(crate) fn of(&mut self, location: DeviceLocation) -> &mut State {
+        match location {
+            DeviceLocation::Cuda { gpu_id } => self
+                .gpus
+                .entry(gpu_id)
+                .or_insert(self.gpu_seed.start(gpu_id)),
+            _ => &mut self.cpu,
+        }
     }
 }

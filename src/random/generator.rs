@@ -1,5 +1,6 @@
 //! A generator's place in its sequence. What it can draw is in `draw.rs`.
 
+use std::convert::Infallible;
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -7,7 +8,7 @@ use rand::{RngCore, SeedableRng};
 
 use super::State;
 use super::philox::{self, Word, Words, blocks_for, word_at};
-use crate::runtime::{Position, Sequence};
+use crate::runtime::{Position, Sequence, Tape};
 
 /// A position that threads and graphs share.
 pub(super) struct Cursor(Mutex<Position>);
@@ -94,8 +95,15 @@ impl Generator {
         }
     }
 
+    /// Takes `blocks` for a draw on the host. Only the thread that asked for the draw may call it.
+    pub(super) fn reserve(&self, blocks: u64) -> Position {
+        let fresh = || Ok::<_, Infallible>(self.cursor.reserve(blocks).into());
+        let Ok(draw) = Tape::draw(&self.cursor, blocks, fresh);
+        draw.position
+    }
+
     fn next_word<W: Word>(&self) -> W {
-        word_at(self.cursor.reserve(1), 0, 0)
+        word_at(self.reserve(1), 0, 0)
     }
 }
 
@@ -126,7 +134,7 @@ impl RngCore for Generator {
     }
 
     fn fill_bytes(&mut self, bytes: &mut [u8]) {
-        let position = self.cursor.reserve(blocks_for::<u8>(bytes.len()));
+        let position = self.reserve(blocks_for::<u8>(bytes.len()));
         let (mut words, mut filled) = (Words::new(position, 0, bytes.len()), 0);
         while let Some(tile) = words.next_tile() {
             bytes[filled..][..tile.len()].copy_from_slice(tile);

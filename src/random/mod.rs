@@ -31,8 +31,8 @@ pub(crate) mod philox;
 mod state;
 mod torch;
 
+pub(crate) use defaults::{GpuSeed, Snapshot, seed_all_gpus, seed_gpu};
 pub use defaults::{default_generator, fork_rng, initial_seed, manual_seed, set_state, state};
-pub(crate) use defaults::{seed_all_gpus, seed_gpu};
 pub use generator::Generator;
 pub use state::State;
 pub use torch::TorchGenerator;

@@ -47,6 +47,10 @@ impl Gate {
     }
 }
 
+pub(crate) fn is_capturing() -> bool {
+    CAPTURING.get()
+}
+
 /// Refuses `op` by name if this thread is capturing a graph.
 pub(crate) fn refuse_in_capture(op: &'static str) -> Result<()> {
     match CAPTURING.get() {

@@ -7,15 +7,17 @@ mod cuda;
 #[cfg(not(feature = "cuda"))]
 #[path = "no_cuda.rs"]
 mod cuda;
+mod finding;
 mod gate;
-mod index_of;
 mod per_gpu;
 mod sequence;
 mod stats;
+mod tape;
 
 pub(crate) use cuda::*;
-pub(crate) use gate::{outside_capture, refuse_in_capture, spoils_capture};
-pub(crate) use index_of::IndexOf;
+pub(crate) use finding::Finding;
+pub(crate) use gate::{is_capturing, outside_capture, refuse_in_capture, spoils_capture};
 pub(crate) use per_gpu::PerGpu;
-pub(crate) use sequence::{Position, Sequence};
+pub(crate) use sequence::{Draw, Position, Sequence};
 pub use stats::MemoryStats;
+pub(crate) use tape::Tape;

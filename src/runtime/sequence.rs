@@ -14,3 +14,21 @@ pub(crate) trait Sequence: Send + Sync {
     /// Moves `blocks` on, and gives the position before the move.
     fn reserve(&self, blocks: u64) -> Position;
 }
+
+/// Where a kernel draws from: `Draw` in `common.cuh`, which `resolve` turns into a position.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub(crate) struct Draw {
+    pub position: Position,
+    /// In a graph, the address of the position from which `position.offset` counts. Else zero.
+    pub(super) replay: u64,
+}
+
+impl From<Position> for Draw {
+    fn from(position: Position) -> Self {
+        Self {
+            position,
+            replay: 0,
+        }
+    }
+}

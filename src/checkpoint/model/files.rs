@@ -2,20 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::fs::{self, File};
-use std::io::{self, Read};
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
 use serde_json::Value;
 
+use crate::checkpoint::json::read_json;
 use crate::error::{Error, Result};
 use crate::fp8::Checkpoint;
 
 const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 const CONFIG: &str = "config.json";
-/// The index of a model with a million tensors is about this large.
-const MAX_JSON_BYTES: u64 = 100_000_000;
 
 #[derive(Debug)]
 pub(super) struct Files {
@@ -173,22 +171,4 @@ fn safetensors_in(folder: &Path) -> Result<Vec<PathBuf>> {
         )),
         false => Ok(paths),
     }
-}
-
-fn read_json(path: &Path) -> Result<Value> {
-    let invalid = |reason: String| Error::data(format!("JSON in {}", path.display()), reason);
-    let file = File::open(path).map_err(|cause| Error::io(path, cause))?;
-    let mut text = String::new();
-    let len = file
-        .take(MAX_JSON_BYTES + 1)
-        .read_to_string(&mut text)
-        .map_err(|cause| Error::io(path, cause))?;
-    if len as u64 > MAX_JSON_BYTES {
-        return Err(invalid(format!("it is over {MAX_JSON_BYTES} bytes")));
-    }
-    // Python writes this word for an infinite number, and the configurations of Mamba models hold it.
-    let text = text
-        .trim_start_matches('\u{feff}')
-        .replace(" Infinity", " 1e308");
-    serde_json::from_str(&text).map_err(|error| invalid(error.to_string()))
 }

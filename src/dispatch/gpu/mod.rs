@@ -2,8 +2,9 @@
 
 mod copy;
 mod rows;
+mod table;
 
-use candle_core::{CudaDevice, CudaStorage, DType, Storage};
+use candle_core::{CudaDevice, CudaStorage, DType, Storage, Tensor};
 use cudarc::driver::sys::CUdeviceptr;
 use cudarc::driver::{CudaSlice, DevicePtr};
 
@@ -13,6 +14,7 @@ use crate::runtime;
 
 pub(crate) use copy::{Contiguous, Strides, address, contiguous, filled, gathered, view_mut};
 pub(crate) use rows::{Rows, Teams};
+pub(crate) use table::{Entry, Table};
 
 pub(crate) fn storage<T: Element>(values: CudaSlice<T>, device: &CudaDevice) -> Storage {
     Storage::Cuda(T::wrap_cuda_slice(values, device.clone()))
@@ -23,6 +25,19 @@ pub(crate) fn as_cuda(storage: &Storage) -> Result<&CudaStorage> {
         Storage::Cuda(storage) => Ok(storage),
         _ => Err(Error::argument("storage", "expected a tensor on a GPU")),
     }
+}
+
+/// Runs `work`, which takes the [`address`] of each of `tensors`, in order with their own streams.
+pub(crate) fn with_addresses<'a, R>(
+    device: &CudaDevice,
+    tensors: impl IntoIterator<Item = &'a Tensor>,
+    work: impl FnOnce() -> Result<R>,
+) -> Result<R> {
+    runtime::report_fault(runtime::ordinal(device))?;
+    let handles = tensors
+        .into_iter()
+        .filter_map(|tensor| tensor.device().as_cuda_device().ok());
+    runtime::ordered(device, handles, work)
 }
 
 /// Room for an output, if it is wanted.

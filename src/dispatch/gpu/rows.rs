@@ -42,7 +42,7 @@ impl<'a> View<'a> {
         Ok(start + (self.layout().start_offset() * size_of::<T>()) as CUdeviceptr)
     }
 
-    fn gpu_copy<T: Element>(self) -> Result<CudaSlice<T>> {
+    pub(crate) fn gpu_copy<T: Element>(self) -> Result<CudaSlice<T>> {
         gathered(
             self.worker.as_cuda_device()?,
             as_cuda(self.storage())?,

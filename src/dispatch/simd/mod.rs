@@ -12,4 +12,4 @@ pub(crate) use isa::Isa;
 pub(crate) use isa::testing;
 pub(crate) use isa::{vectorised, with_best_isa};
 pub(crate) use parallel::{band, for_each_chunk, map, parallel_chunk, split, threads};
-pub(crate) use sink::{Sink, allocate, collect, collect_rows, filled};
+pub(crate) use sink::{Sink, allocate, collect, collect_after, collect_rows, filled};

@@ -10,7 +10,7 @@ const LANES: usize = 32;
 /// `row` itself if it is F32, and else its values in `buffer`.
 #[inline(always)]
 pub(crate) fn wide<'a, T: Float>(row: &'a [T], buffer: &'a mut Vec<f32>) -> &'a [f32] {
-    if let Some(row) = T::as_f32(row) {
+    if let Some(row) = T::as_slice_of(row) {
         return row;
     }
     buffer.resize(row.len(), 0.0);

@@ -14,13 +14,24 @@ pub(crate) fn collect<T: Copy + Send>(
     granule: usize,
     body: impl Fn(usize, &mut Sink<T>) + Sync,
 ) -> Result<Vec<T>> {
+    collect_after(len, granule, || (), |(), start, sink| body(start, sink))
+}
+
+/// As [`collect`], with what `prepare` gives. That runs on this thread, once nothing can fail.
+pub(crate) fn collect_after<T: Copy + Send, P: Copy + Sync>(
+    len: usize,
+    granule: usize,
+    prepare: impl FnOnce() -> P,
+    body: impl Fn(P, usize, &mut Sink<T>) + Sync,
+) -> Result<Vec<T>> {
     let mut values = allocate(len)?;
+    let prepared = prepare();
     for_each_chunk(
         &mut values.spare_capacity_mut()[..len],
         granule,
         |start, rest| {
             let mut sink = Sink { rest };
-            body(start, &mut sink);
+            body(prepared, start, &mut sink);
             assert_eq!(sink.remaining(), 0, "a chunk was left unfilled");
         },
     );

@@ -7,7 +7,7 @@ use candle_core::{DType, Device, Shape, Tensor};
 
 use super::transfer::{copied, moved};
 use crate::device::{IntoDevice, device, with_device};
-use crate::dispatch::on_device;
+use crate::dispatch::{Modes, on_device};
 use crate::error::{Error, Result};
 use crate::runtime::refuse_in_capture;
 
@@ -51,6 +51,8 @@ pub struct Graph<S, F> {
     runner: Box<dyn Runner>,
     device: Device,
     signature: Option<Vec<(DType, Shape)>>,
+    /// `None` until the first run, if no scope was open around `capture`.
+    modes: Option<Modes>,
     state: S,
     step: F,
 }
@@ -60,6 +62,9 @@ impl<S, F: FnMut(&mut S, &[Tensor]) -> candle_core::Result<Vec<Tensor>>> Graph<S
     ///
     /// `step` takes `state` and the run's inputs, and returns its outputs. `state` is for whatever
     /// you need again between runs, such as an optimiser; it may be `()`.
+    ///
+    /// Every run has the [`autocast`](crate::autocast) and [`no_grad`](crate::no_grad) scopes that
+    /// are open now or, if there are none, those around the first run.
     ///
     /// Draws from our generators are fresh in each replay, and [`AdamW`](crate::nn::AdamW) counts
     /// its steps and follows its learning rate. Everything else that the host computes is frozen
@@ -95,6 +100,7 @@ impl<S, F: FnMut(&mut S, &[Tensor]) -> candle_core::Result<Vec<Tensor>>> Graph<S
             runner,
             device,
             signature: None,
+            modes: Some(Modes::current()).filter(|&modes| modes != Modes::PLAIN),
             state,
             step,
         })
@@ -115,12 +121,14 @@ impl<S, F: FnMut(&mut S, &[Tensor]) -> candle_core::Result<Vec<Tensor>>> Graph<S
         }
         let on_device = |input: &&Tensor| moved(&input.detach(), &self.device);
         let inputs: Vec<_> = inputs.iter().map(on_device).collect::<Result<_>>()?;
+        let modes = self.modes.unwrap_or_else(Modes::current);
         let mut step = |inputs: &[Tensor]| {
+            let _scope = modes.enter();
             let outputs = with_device(&self.device, || (self.step)(&mut self.state, inputs))?;
             Ok(outputs.iter().map(Tensor::detach).collect())
         };
         let outputs = self.runner.run(&inputs, &mut step)?;
-        self.signature = Some(given);
+        (self.signature, self.modes) = (Some(given), Some(modes));
         Ok(outputs)
     }
 }

@@ -1,11 +1,13 @@
-//! The containers that transfers and prefetching see through.
+//! The containers that transfers, prefetching and `no_grad` see through.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use candle_core::Tensor;
+use candle_core::backprop::GradStore;
 
 /// A tensor, or a value that contains some. Implementing this gives a type
-/// [`SupportsDeviceTransfer`](crate::SupportsDeviceTransfer) and [`Prefetch`](crate::Prefetch).
+/// [`SupportsDeviceTransfer`](crate::SupportsDeviceTransfer) and [`Prefetch`](crate::Prefetch), and
+/// lets [`no_grad`](crate::no_grad) return it.
 ///
 /// ```
 /// use candle_accelerator::{HoldsTensors, candle_core::Tensor};
@@ -39,6 +41,28 @@ impl<T: HoldsTensors + ?Sized> HoldsTensors for Box<T> {
         (**self).visit_tensors(visit);
     }
 }
+
+impl HoldsTensors for GradStore {
+    fn visit_tensors(&mut self, visit: &mut dyn FnMut(&mut Tensor)) {
+        for id in Vec::from_iter(self.get_ids().copied()) {
+            if let Some(mut gradient) = self.get_id(id).cloned() {
+                visit(&mut gradient);
+                self.insert_id(id, gradient);
+            }
+        }
+    }
+}
+
+macro_rules! holds_none {
+    ($($type:ty),+) => {$(
+        impl HoldsTensors for $type {
+            fn visit_tensors(&mut self, _: &mut dyn FnMut(&mut Tensor)) {}
+        }
+    )+};
+}
+
+holds_none!((), bool, char, String, f32, f64, half::f16, half::bf16);
+holds_none!(u8, u16, u32, u64, usize, i8, i16, i32, i64, isize);
 
 macro_rules! collection {
     ($type:ty, $items:ident $(, $($generics:tt)+)?) => {

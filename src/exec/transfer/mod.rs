@@ -135,6 +135,16 @@ pub(crate) fn copied(source: &Tensor, device: &Device) -> Result<Tensor> {
     dispatch::apply(CopyTo(device.clone()), &[source], source.shape())
 }
 
+/// The values in row-major order, on any device, for an op to give as its own output.
+pub(crate) fn copied_storage(source: &Tensor) -> Result<Storage> {
+    if dispatch::runs_kernels(source.device().location()) {
+        return kernel!(OP, with_element, copy(source.device(); source));
+    }
+    let dense = source.detach().force_contiguous()?;
+    let (storage, layout) = dense.storage_and_layout();
+    Ok(storage.try_clone(layout)?)
+}
+
 /// Unlike candle's copy between GPUs, this keeps the source alive until it has been read.
 struct CopyTo(Device);
 

@@ -2,19 +2,24 @@
 
 use candle_core::{Result, Tensor};
 
-use super::joined;
+use super::{Origin, joined};
 
 /// Keys and values that grow by concatenation.
 #[derive(Clone, Debug)]
 pub struct ConcatKvCache {
     dim: usize,
     held: Option<(Tensor, Tensor)>,
+    origin: Origin,
 }
 
 impl ConcatKvCache {
     /// An empty cache that grows along `dim`.
     pub fn new(dim: usize) -> Self {
-        Self { dim, held: None }
+        Self {
+            dim,
+            held: None,
+            origin: Origin::here(),
+        }
     }
 
     /// How many positions it holds.
@@ -37,6 +42,7 @@ impl ConcatKvCache {
     /// # Errors
     /// If they differ from the earlier ones on another axis. The cache is then as it was.
     pub fn append(&mut self, k: &Tensor, v: &Tensor) -> Result<(Tensor, Tensor)> {
+        self.origin.allows_appending()?;
         let all = (
             joined(self.k(), k, self.dim)?,
             joined(self.v(), v, self.dim)?,
@@ -80,6 +86,7 @@ impl ConcatKvCache {
 pub struct InterleavedKvCache {
     head_dim: usize,
     held: Option<Tensor>,
+    origin: Origin,
 }
 
 impl InterleavedKvCache {
@@ -88,6 +95,7 @@ impl InterleavedKvCache {
         Self {
             head_dim,
             held: None,
+            origin: Origin::here(),
         }
     }
 
@@ -106,6 +114,7 @@ impl InterleavedKvCache {
     /// # Errors
     /// If they have another shape. The cache is then as it was.
     pub fn append(&mut self, k: &Tensor, v: &Tensor) -> Result<Tensor> {
+        self.origin.allows_appending()?;
         let new = joined(Some(k), v, 3)?.squeeze(0)?.transpose(0, 1)?;
         let all = joined(self.kv(), &new, 0)?;
         Ok(self.held.insert(all).clone())

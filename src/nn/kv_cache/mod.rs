@@ -16,11 +16,44 @@ pub use scattered::{ScatteredCacheBuilder, ScatteredKvCache};
 
 use candle_core::{Result, Tensor};
 
+use crate::dispatch::as_recorded;
+use crate::error::Error;
+use crate::runtime::Tape;
+
+/// Whether a cache was made, or cloned, inside a block that [runs twice](super::recompute()).
+#[derive(Debug)]
+struct Origin {
+    in_block: bool,
+}
+
+impl Origin {
+    fn here() -> Self {
+        Self {
+            in_block: Tape::is_running(),
+        }
+    }
+
+    /// Both passes would append to a cache from outside, and no gradient would reach what it holds.
+    fn allows_appending(&self) -> Result<()> {
+        if self.in_block || !Tape::is_running() {
+            return Ok(());
+        }
+        let reason = "the block appends to a cache that outlives it; train without the cache, or clone it in the block";
+        Err(Error::unsupported("recompute", reason).into())
+    }
+}
+
+impl Clone for Origin {
+    fn clone(&self) -> Self {
+        Self::here()
+    }
+}
+
 /// `new` after `old` along `dim`, contiguous.
 fn joined(old: Option<&Tensor>, new: &Tensor, dim: usize) -> Result<Tensor> {
-    let new = new.contiguous()?;
+    let new = as_recorded(new).contiguous()?;
     old.map_or(Ok(new.clone()), |old| {
-        Tensor::cat(&[&old.contiguous()?, &new], dim)
+        Tensor::cat(&[&as_recorded(old).contiguous()?, &new], dim)
     })
 }
 

@@ -3,7 +3,7 @@
 use candle_core::{Result, Tensor};
 use candle_nn::kv_cache as stock;
 
-use super::{joined, pair_of};
+use super::{Origin, joined, pair_of};
 use crate::dispatch::wants_gradient;
 
 /// A sequence in a buffer, which grows by `max_seq_len` positions when it is full.
@@ -14,6 +14,7 @@ use crate::dispatch::wants_gradient;
 pub struct Cache {
     in_place: stock::Cache,
     tracked: Option<Tensor>,
+    origin: Origin,
 }
 
 impl Cache {
@@ -23,6 +24,7 @@ impl Cache {
         Self {
             in_place,
             tracked: None,
+            origin: Origin::here(),
         }
     }
 
@@ -71,6 +73,7 @@ impl Cache {
     /// # Errors
     /// If they differ from the earlier ones on another axis.
     pub fn append(&mut self, src: &Tensor) -> Result<()> {
+        self.origin.allows_appending()?;
         src.dim(self.dim())?;
         if self.tracked.is_none() && !wants_gradient(src) {
             return self.in_place.append(&src.contiguous()?);

@@ -3,7 +3,8 @@
 use candle_core::{DType, Device, Result, Tensor};
 use candle_nn::kv_cache as stock;
 
-use super::pair_of;
+use super::{Origin, pair_of};
+use crate::dispatch::as_recorded;
 
 /// The last `max_seq_len` positions of a sequence, in a ring.
 ///
@@ -16,6 +17,7 @@ pub struct RotatingCache {
     ring: Option<Tensor>,
     /// A cache of one byte for each position, which works out the places and the masks.
     places: stock::RotatingCache,
+    origin: Origin,
 }
 
 impl RotatingCache {
@@ -26,6 +28,7 @@ impl RotatingCache {
             dim,
             ring: None,
             places,
+            origin: Origin::here(),
         }
     }
 
@@ -70,6 +73,8 @@ impl RotatingCache {
     /// # Errors
     /// If they differ from the earlier ones on another axis. The cache is then as it was.
     pub fn append(&mut self, src: &Tensor) -> Result<Tensor> {
+        self.origin.allows_appending()?;
+        let src = &as_recorded(src);
         let (dim, size, new) = (self.dim, self.max_seq_len(), src.dim(self.dim)?);
         let ring = match &self.ring {
             Some(old) if new == 0 => return Ok(old.clone()),

@@ -3,11 +3,12 @@
 use candle_core::{DType, Device, Result, Tensor};
 use candle_nn::kv_cache::{self as stock, IndicesAndMask};
 
+use super::Origin;
 use crate::nn::refuse_gradients;
 
 /// [`candle_nn::kv_cache::ScatteredKvCache`], which refuses a tensor whose gradient it would drop.
 #[derive(Clone, Debug)]
-pub struct ScatteredKvCache(stock::ScatteredKvCache);
+pub struct ScatteredKvCache(stock::ScatteredKvCache, Origin);
 
 impl ScatteredKvCache {
     /// Writes positions where `iam` says, and gives copies of all the keys and values.
@@ -20,6 +21,7 @@ impl ScatteredKvCache {
         v: &Tensor,
         iam: &IndicesAndMask,
     ) -> Result<(Tensor, Tensor)> {
+        self.1.allows_appending()?;
         refuse_gradients("ScatteredKvCache", [k, v])?;
         // The next step overwrites the cache, but a tracked query's backward pass needs these values.
         let (keys, values) = self.0.append(k, v, iam)?;
@@ -49,7 +51,10 @@ impl ScatteredCacheBuilder {
 
     /// One layer's cache.
     pub fn make_cache(&self, num_heads: usize, head_dim: usize) -> Result<ScatteredKvCache> {
-        self.0.make_cache(num_heads, head_dim).map(ScatteredKvCache)
+        Ok(ScatteredKvCache(
+            self.0.make_cache(num_heads, head_dim)?,
+            Origin::here(),
+        ))
     }
 
     /// How far each sequence has come.

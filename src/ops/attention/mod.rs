@@ -8,11 +8,12 @@ mod math;
 mod problem;
 mod select;
 
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 
-use crate::dispatch::{wants_gradient, zeros_from};
+use crate::dispatch::{Modes, as_recorded, unscoped, wants_gradient, zeros_from};
 use crate::env::Process;
 use crate::exec::moved;
+use crate::tensor::converted;
 use problem::Problem;
 use select::Needs;
 pub use select::{AttentionBackend, AttentionChoice, select_attention};
@@ -92,7 +93,7 @@ impl AttentionOptions {
 /// | result | `(batch, heads, queries, value_size)` |
 ///
 /// Each key and value head serves `heads / kv_heads` consecutive query heads. Any layout will do.
-/// A query that sees no key gives zeros.
+/// A query that sees no key gives zeros. Under [`autocast`](crate::autocast) it runs in BF16.
 ///
 /// ```
 /// use candle_accelerator::{self as accel, candle_core::DType, nn};
@@ -112,10 +113,16 @@ impl AttentionOptions {
 /// was asked for cannot run these inputs.
 pub fn attention(q: &Tensor, k: &Tensor, v: &Tensor, options: &AttentionOptions) -> Result<Tensor> {
     let mut problem = Problem::new([q, k, v], options)?;
+    let dtype = match q.dtype() {
+        given @ (DType::F16 | DType::F32 | DType::F64) => {
+            Modes::current().precision.operands(given)
+        }
+        other => other,
+    };
     let needs = Needs {
         head_size: problem.head_size,
         value_size: problem.value_size,
-        dtype: q.dtype(),
+        dtype,
         location: q.device().location(),
         mask_gradient: options.mask.as_ref().is_some_and(wants_gradient),
     };
@@ -124,12 +131,17 @@ pub fn attention(q: &Tensor, k: &Tensor, v: &Tensor, options: &AttentionOptions)
         return zeros_from(OP, &[q, k, v], problem.output_shape(), q.dtype());
     }
     // Another handle of the same GPU has a stream of its own, with which ours would race.
-    let (k, v) = (&moved(k, q.device())?, &moved(v, q.device())?);
+    let operand = |x: &Tensor| converted(&moved(&as_recorded(x), q.device())?, dtype);
+    let operands = [operand(q)?, operand(k)?, operand(v)?];
     if let Some(mask) = &options.mask {
-        problem.bias = Some(moved(&problem.bias_from(mask, q.dtype())?, q.device())?);
+        let bias = problem.bias_from(&as_recorded(mask), dtype)?;
+        problem.bias = Some(moved(&bias, q.device())?);
     }
-    match backend {
-        AttentionBackend::Math => math::attend(&problem, q, k, v),
-        AttentionBackend::Fused => fused::attend(problem, q, k, v),
-    }
+    let _hidden = unscoped();
+    let [queries, k, v] = &operands;
+    let output = match backend {
+        AttentionBackend::Math => math::attend(&problem, queries, k, v),
+        AttentionBackend::Fused => fused::attend(problem, queries, k, v),
+    };
+    converted(&output?, q.dtype())
 }

@@ -1,8 +1,9 @@
 //! Cross-entropy on the CPU.
 
 use candle_core::Storage;
+use half::bf16;
 
-use super::of_linear::{Chunked, chunk_rows};
+use super::of_linear::{Chunked, Job, chunk_rows};
 use super::{Loss, Reduced, Reduction};
 use crate::dispatch::simd::math::exp;
 use crate::dispatch::simd::reduce::{total, wide};
@@ -12,6 +13,7 @@ use crate::error::Result;
 use crate::ops::indices;
 use crate::ops::product::cpu::{Matrix, product_into};
 use crate::ops::softmax::cpu::exponentiate;
+use crate::tensor::cast::cpu::rounded;
 
 /// A row's loss and softmax, with which a probability is `exp(logit - shift) * factor`.
 #[derive(Clone, Copy)]
@@ -149,13 +151,24 @@ pub(super) fn backward<T: Float>(
 }
 
 pub(super) fn in_chunks<T: Float>(
-    op: &Loss,
-    wanted: [bool; 2],
+    job: Job,
     hidden: View,
     weight: View,
     targets: View,
     weights: Option<View>,
 ) -> Result<Chunked> {
+    match job.is_autocast {
+        true => with_logits::<bf16, f32>(job, [hidden, weight, targets], weights),
+        false => with_logits::<T, T>(job, [hidden, weight, targets], weights),
+    }
+}
+
+fn with_logits<T: Float, Logit: Float>(
+    job: Job,
+    [hidden, weight, targets]: [View; 3],
+    weights: Option<View>,
+) -> Result<Chunked> {
+    let (op, wanted) = (job.loss, job.wanted);
     let (hidden, weight) = (Matrix::<T>::of(hidden)?, Matrix::<T>::of(weight)?);
     let (count, class_count, width) = (hidden.layout.rows, weight.layout.rows, weight.layout.cols);
     let classes = op.classes_of(indices::on_cpu(targets)?, class_count)?;
@@ -163,7 +176,7 @@ pub(super) fn in_chunks<T: Float>(
     let room =
         |wanted: bool, rows: usize| wanted.then(|| simd::filled(0f32, rows * width)).transpose();
     let (mut of_hidden, mut of_weight) = (room(wanted[0], count)?, room(wanted[1], class_count)?);
-    let mut buffer = simd::filled(T::zero(), chunk_rows(width).min(count) * class_count)?;
+    let mut buffer = simd::filled(Logit::zero(), chunk_rows(width).min(count) * class_count)?;
     let mut losses = simd::allocate(count)?;
 
     for chunk in simd::split(0..count, chunk_rows(width)) {
@@ -178,7 +191,7 @@ pub(super) fn in_chunks<T: Float>(
             .zip(simd::split(chunk.clone(), band));
         let of_bands = simd::map(bands, chunk.len() > band, |(logits, rows)| {
             let mut scratch = Scratch::default();
-            let of_row = |(logits, index): (&mut [T], usize)| {
+            let of_row = |(logits, index): (&mut [Logit], usize)| {
                 let weight = weights.as_ref().map_or(1.0, |weights| weights[index]);
                 vectorised!(replace_by_gradient(
                     op,
@@ -196,7 +209,11 @@ pub(super) fn in_chunks<T: Float>(
         });
         losses.extend(of_bands.into_iter().flatten());
 
-        let grad = Matrix::dense(logits, chunk.len(), class_count);
+        if wanted == [false; 2] {
+            continue;
+        }
+        let grad = rounded::<Logit, T>(logits)?;
+        let grad = Matrix::dense(&grad, chunk.len(), class_count);
         if let Some(sums) = &mut of_hidden {
             product_into(
                 &mut sums[chunk.start * width..chunk.end * width],

@@ -4,7 +4,7 @@ use candle_core::{CudaDevice, Storage};
 use cudarc::driver::sys::CUdeviceptr;
 use cudarc::driver::{CudaSlice, DeviceRepr};
 
-use super::of_linear::{Chunked, chunk_rows};
+use super::of_linear::{Chunked, Job, chunk_rows};
 use super::{Loss, Reduced, Reduction};
 use crate::dispatch::gpu::{self, Rows};
 use crate::dispatch::{Float, View, simd};
@@ -12,6 +12,7 @@ use crate::error::Result;
 use crate::ops::indices::OnGpu;
 use crate::ops::product::cuda::{Matrix, product_into};
 use crate::runtime::{self, Grid, Module, module};
+use crate::tensor::cast::cuda::to_bf16;
 
 static MODULE: Module = module!("cross_entropy");
 
@@ -157,20 +158,50 @@ pub(super) fn backward<T: Float>(
 
 pub(super) fn in_chunks<T: Float>(
     device: &CudaDevice,
-    op: &Loss,
-    wanted: [bool; 2],
+    job: Job,
     hidden: View,
     weight: View,
     targets: View,
     weights: Option<View>,
 ) -> Result<Chunked> {
+    let inputs = [hidden, weight, targets];
+    if job.is_autocast {
+        with_logits(
+            device,
+            job,
+            inputs,
+            weights,
+            |device, values, [rows, cols]| {
+                let rounded = to_bf16(device, &values.slice(..rows * cols))?;
+                Ok(Matrix::owning(rounded, rows, cols))
+            },
+        )
+    } else {
+        with_logits::<T, T>(device, job, inputs, weights, |_, values, [rows, cols]| {
+            Ok(Matrix::dense(values, rows, cols))
+        })
+    }
+}
+
+/// Makes an operand of the logits' gradient.
+type AsOperand<Logit, T> =
+    for<'a> fn(&CudaDevice, &'a CudaSlice<Logit>, [usize; 2]) -> Result<Matrix<'a, T>>;
+
+fn with_logits<T: Float, Logit: Float>(
+    device: &CudaDevice,
+    job: Job,
+    [hidden, weight, targets]: [View; 3],
+    weights: Option<View>,
+    as_operand: AsOperand<Logit, T>,
+) -> Result<Chunked> {
+    let (op, wanted) = (job.loss, job.wanted);
     let launches = Launches::new(device, op, targets)?;
     let (hidden, weight) = (Matrix::<T>::of(hidden)?, Matrix::<T>::of(weight)?);
     let (count, classes, width) = (hidden.layout.rows, weight.layout.rows, weight.layout.cols);
     let weights = weights.map(View::gpu_rows_copied::<f32>).transpose()?;
     let of_hidden = gpu::room_if::<f32>(wanted[0], device, count * width)?;
     let of_weight = gpu::room_if::<f32>(wanted[1], device, classes * width)?;
-    let mut buffer = runtime::alloc::<T>(device, chunk_rows(width).min(count) * classes)?;
+    let mut buffer = runtime::alloc::<Logit>(device, chunk_rows(width).min(count) * classes)?;
     let mut losses = runtime::alloc(device, count)?;
 
     for chunk in simd::split(0..count, chunk_rows(width)) {
@@ -182,7 +213,7 @@ pub(super) fn in_chunks<T: Float>(
             &hidden,
             &weight.t(),
         )?;
-        let logits = Rows::<T>::at(gpu::or_null(Some(&buffer)), rows, classes);
+        let logits = Rows::<Logit>::at(gpu::or_null(Some(&buffer)), rows, classes);
         let softmax = launches.losses(&logits, first, &mut losses)?;
         if wanted == [false; 2] {
             continue;
@@ -201,7 +232,7 @@ pub(super) fn in_chunks<T: Float>(
             &mut buffer,
         )?;
 
-        let grad = Matrix::dense(&buffer, rows, classes);
+        let grad = as_operand(device, &buffer, [rows, classes])?;
         if let Some(sums) = &of_hidden {
             product_into(
                 device,

@@ -16,9 +16,9 @@ use super::indices;
 use super::softmax::Softmax;
 use crate::dispatch::{self, Backward, Gradients, Layer, Op, kernel, tensor_from};
 use crate::error::{Error, Result};
-use crate::runtime::IndexOf;
+use crate::runtime::Finding;
 
-const OP: &str = IndexOf::Loss.op();
+const OP: &str = Finding::BadTarget.op();
 
 /// What a loss makes of the losses of its rows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -110,7 +110,7 @@ impl Loss {
         let class = |target: i64| match usize::try_from(target) {
             _ if self.ignored.contains(&target) => Ok(None),
             Ok(class) if class < classes => Ok(Some(class)),
-            _ => Err(IndexOf::Loss.out_of_range(target, classes)),
+            _ => Err(Finding::BadTarget.error(target, classes)),
         };
         targets.into_iter().map(class).collect()
     }

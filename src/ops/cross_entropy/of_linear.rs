@@ -10,9 +10,12 @@ use candle_core::{DType, Storage, Tensor};
 #[cfg(feature = "cuda")]
 use super::cuda;
 use super::{Loss, OP, Reduced, Reduction, cpu, row_weights};
-use crate::dispatch::{Backward, Gradients, Layer, Op, kernel, needs_gradient, tensor_from};
+use crate::dispatch::{
+    Backward, Gradients, Layer, Modes, Op, Precision, kernel, needs_gradient, tensor_from,
+};
 use crate::error::{Error, Result};
-use crate::ops::linear::linear;
+use crate::ops::linear::Linear;
+use crate::tensor::converted;
 
 impl Loss {
     pub(crate) fn of_linear(
@@ -23,7 +26,12 @@ impl Loss {
     ) -> candle_core::Result<Tensor> {
         match (hidden.dims(), weight.dims()) {
             ([.., given], &[classes, width]) if *given == width => {
-                self.apply(OfLinear(self), classes, &[hidden, weight, targets])
+                let precision = Modes::current().precision.at_least_bf16();
+                self.apply(
+                    OfLinear(self, precision),
+                    classes,
+                    &[hidden, weight, targets],
+                )
             }
             (hidden, weight) => {
                 let reason = format!(
@@ -42,6 +50,16 @@ pub(super) fn chunk_rows(width: usize) -> usize {
     width.clamp(256, 2048)
 }
 
+/// What a pass through the chunks is to do.
+#[derive(Clone, Copy)]
+pub(super) struct Job<'a> {
+    pub loss: &'a Loss,
+    /// The gradients of the input and the weight.
+    pub wanted: [bool; 2],
+    /// Whether the operands were rounded to BF16, in which case the logits are not.
+    pub is_autocast: bool,
+}
+
 /// What a pass through the chunks gives.
 pub(super) struct Chunked {
     pub reduced: Reduced,
@@ -49,7 +67,7 @@ pub(super) struct Chunked {
     pub gradients: [Option<Storage>; 2],
 }
 
-struct OfLinear(Loss);
+struct OfLinear(Loss, Precision);
 
 impl OfLinear {
     fn run(
@@ -58,8 +76,16 @@ impl OfLinear {
         inputs: &[&Tensor],
         weights: Option<&Tensor>,
     ) -> Result<(Reduced, Gradients)> {
-        let (hidden, weight, targets) = (inputs[0], inputs[1], inputs[2]);
-        let pass = kernel!(OP, with_narrow_float, in_chunks(&self.0, wanted; hidden, weight, targets, weights))?;
+        let dtype = self.1.operands(inputs[0].dtype());
+        let [hidden, weight] = [0, 1].map(|index| converted(&inputs[index].detach(), dtype));
+        let (hidden, weight, targets) = (&hidden?, &weight?, inputs[2]);
+        let job = Job {
+            loss: &self.0,
+            wanted,
+            is_autocast: dtype != inputs[0].dtype(),
+        };
+        let pass =
+            kernel!(OP, with_narrow_float, in_chunks(job; hidden, weight, targets, weights))?;
         let shaped = |(sums, input): (Option<_>, &&Tensor)| {
             sums.map(|sums| tensor_from(sums, input.shape()))
         };
@@ -106,7 +132,7 @@ impl Op for OfLinear {
             .1
         };
         let narrowed = |sums: Option<Tensor>| {
-            sums.map(|sums| sums.to_dtype(pass.inputs[0].dtype()))
+            sums.map(|sums| converted(&sums, pass.inputs[0].dtype()))
                 .transpose()
         };
         Ok(gradients
@@ -122,7 +148,7 @@ impl Layer for OfLinear {
     }
 
     fn composed(&self, inputs: &[Tensor]) -> candle_core::Result<Tensor> {
-        let logits = linear(&inputs[0], &inputs[1], None, None)?;
+        let logits = Linear::from(self.1).apply(&inputs[0], &inputs[1], None)?;
         self.0.composed(&[logits, inputs[2].clone()])
     }
 }

@@ -9,9 +9,9 @@ use candle_core::{Storage, Tensor};
 use super::indices;
 use crate::dispatch::{self, Backward, Gradients, Layer, Op, kernel};
 use crate::error::{Error, Result};
-use crate::runtime::IndexOf;
+use crate::runtime::Finding;
 
-const OP: &str = IndexOf::Embedding.op();
+const OP: &str = Finding::BadIndex.op();
 
 /// The result has the shape of `indices`, and then the table's width.
 pub(crate) fn embedding(table: &Tensor, indices: &Tensor) -> candle_core::Result<Tensor> {
@@ -36,7 +36,7 @@ impl Embedding {
         let is_bad = |&&index: &&i64| index as u64 >= self.rows as u64 && index != self.padding;
         let bad = indices.iter().find(is_bad);
         bad.map_or(Ok(()), |&index| {
-            Err(IndexOf::Embedding.out_of_range(index, self.rows))
+            Err(Finding::BadIndex.error(index, self.rows))
         })
     }
 }

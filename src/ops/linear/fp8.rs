@@ -8,21 +8,10 @@
 
 use candle_core::{Storage, Tensor};
 
+use crate::dispatch::Fp8Recipe;
 use crate::error::Result;
 use crate::fp8::{Format, Quantized, Quantizer, ScaledMatmul, Scaling};
 use crate::ops::transpose::transposed;
-
-/// How [`Fp8Linear`](crate::nn::Fp8Linear) rounds. The names and the numbers are torchao's.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Fp8Recipe {
-    /// One scale per operand. Inputs and weights are E4M3, and gradients E5M2. The faster.
-    #[default]
-    Tensorwise,
-    /// One power-of-two scale for each row or column that is summed over, and E4M3 throughout.
-    /// An outlier then costs only its own row precision.
-    Rowwise,
-}
 
 impl Fp8Recipe {
     /// For inputs and weights.
@@ -42,65 +31,51 @@ impl Fp8Recipe {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Rounding {
-    pub recipe: Fp8Recipe,
-    /// Whether to sum in F32 even where the GPU has FP8 products.
-    pub emulated: bool,
-}
-
-/// The operands of a forward pass.
-pub(super) struct Rounded {
+pub(super) struct Products {
     recipe: Fp8Recipe,
     matmul: ScaledMatmul,
-    x: Quantized,
-    weight: Quantized,
 }
 
-impl Rounded {
-    pub(super) fn new(
-        Rounding { recipe, emulated }: Rounding,
-        x: &Tensor,
-        weight: &Tensor,
-    ) -> Result<Self> {
-        Ok(Self {
-            recipe,
-            matmul: ScaledMatmul::new(x.dtype()).emulated(emulated),
-            x: recipe.values().quantize(&as_matrix(x)?)?,
-            weight: recipe.values().quantize(weight)?,
-        })
+impl Products {
+    pub(super) fn new(recipe: Fp8Recipe, emulated: bool, x: &Tensor) -> Self {
+        let matmul = ScaledMatmul::new(x.dtype()).emulated(emulated);
+        Self { recipe, matmul }
     }
 
-    pub(super) fn product(&self, bias: Option<&Tensor>) -> Result<Storage> {
-        Ok(self
-            .matmul
-            .clone()
-            .bias(bias)
-            .storage(&self.x, &self.weight)?
-            .0)
+    /// With `q(X)`, if the backward pass can use it. It rounds the weight again: codes that were
+    /// kept would add up over the calls of one layer.
+    pub(super) fn output(
+        self,
+        x: &Tensor,
+        weight: &Tensor,
+        bias: Option<&Tensor>,
+    ) -> Result<(Storage, Option<Quantized>)> {
+        let values = self.recipe.values();
+        let (x, weight) = (values.quantize(&as_matrix(x)?)?, values.quantize(weight)?);
+        let (output, _) = self.matmul.bias(bias).storage(&x, &weight)?;
+        Ok((output, (self.recipe == Fp8Recipe::Tensorwise).then_some(x)))
     }
 
     /// Those of the input and the weight.
     pub(super) fn gradients(
         &self,
         wanted: [bool; 2],
-        x: &Tensor,
-        weight: &Tensor,
-        grad: &Tensor,
-    ) -> Result<[Option<Tensor>; 2]> {
+        [x, weight, grad]: [&Tensor; 3],
+        rounded_x: Option<&Quantized>,
+    ) -> Result<[Option<Storage>; 2]> {
         let (values, gradients) = (self.recipe.values(), self.recipe.gradients());
         let grad = as_matrix(grad)?;
         let rounded_grad = gradients.quantize(&grad)?;
-        let of_input = || {
-            let weight = self.transposed(values, weight, &self.weight)?;
-            self.matmul
-                .forward(&rounded_grad, &weight)?
-                .reshape(x.shape())
+        let of_input = || -> Result<_> {
+            let weight = self.transposed(values, weight, None)?;
+            Ok(self.matmul.storage(&rounded_grad, &weight)?.0)
         };
-        let of_weight = || {
-            let grad = self.transposed(gradients, &grad, &rounded_grad)?;
-            self.matmul
-                .forward(&grad, &self.transposed(values, x, &self.x)?)
+        let of_weight = || -> Result<_> {
+            let grad = self.transposed(gradients, &grad, Some(&rounded_grad))?;
+            Ok(self
+                .matmul
+                .storage(&grad, &self.transposed(values, x, rounded_x)?)?
+                .0)
         };
         Ok([
             wanted[0].then(of_input).transpose()?,
@@ -108,23 +83,26 @@ impl Rounded {
         ])
     }
 
-    /// `q(Mᵀ)`, given M and `q(M)`.
+    /// `q(Mᵀ)`, given M and perhaps `q(M)`.
     fn transposed(
         &self,
         quantizer: Quantizer,
         exact: &Tensor,
-        rounded: &Quantized,
+        rounded: Option<&Quantized>,
     ) -> candle_core::Result<Quantized> {
-        match self.recipe {
-            // One scale covers the matrix whichever way it lies, so only the codes move.
-            Fp8Recipe::Tensorwise => Quantized::from_parts(
-                transposed(rounded.codes())?,
-                rounded.scale_inv().clone(),
-                rounded.format(),
-                rounded.scaling(),
-            ),
-            Fp8Recipe::Rowwise => quantizer.quantize(&transposed(&as_matrix(exact)?)?),
+        if self.recipe == Fp8Recipe::Rowwise {
+            return quantizer.quantize(&transposed(&as_matrix(exact)?)?);
         }
+        // One scale covers the matrix whichever way it lies, so only the codes move.
+        let rounded = rounded
+            .cloned()
+            .map_or_else(|| quantizer.quantize(&as_matrix(exact)?), Ok)?;
+        Quantized::from_parts(
+            transposed(rounded.codes())?,
+            rounded.scale_inv().clone(),
+            rounded.format(),
+            rounded.scaling(),
+        )
     }
 }
 

@@ -1,105 +1,179 @@
 //! `x wᵀ + bias` as one node of candle's graph. With G for the output's gradient, the input's is
 //! `G w` and the weight's is `Gᵀ x`.
 
-mod cpu;
-#[cfg(feature = "cuda")]
-mod cuda;
+mod adapted;
 mod fp8;
 
-use candle_core::{Shape, Storage, Tensor};
+use candle_core::{DType, Shape, Storage, Tensor};
 
 use super::column_sums::column_sums;
-use crate::dispatch::{self, Backward, Gradients, Layer, Op, kernel};
+use super::product::{Addend, Form};
+use crate::dispatch::{
+    self, Backward, Gradients, Layer, Op, Precision, as_recorded, needs_gradient, unscoped,
+};
 use crate::error::{Error, Result};
-pub use fp8::Fp8Recipe;
-pub(crate) use fp8::Rounding;
+use crate::fp8::Quantized;
+use crate::tensor::converted;
+pub(crate) use adapted::Adapter;
 
-/// `x` is `[..., in]`, and `weight` is `[out, in]`.
-pub(crate) fn linear(
-    x: &Tensor,
-    weight: &Tensor,
-    bias: Option<&Tensor>,
-    rounding: Option<Rounding>,
-) -> candle_core::Result<Tensor> {
-    let op = Linear { rounding };
-    let inputs: Vec<_> = [x, weight].into_iter().chain(bias).collect();
-    if let Some(other) = inputs.iter().find(|input| input.dtype() != x.dtype()) {
-        let reason = format!(
-            "the input is {:?}, but the layer is {:?}",
-            x.dtype(),
-            other.dtype()
-        );
-        return Err(Error::argument(op.name(), reason).into());
-    }
-    let shape = match (x.dims(), weight.dims()) {
-        ([leading @ .., given], [out, wanted]) if given == wanted => {
-            Shape::from(leading).extend(&[*out])
+/// The op, and how it rounds its operands.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Linear {
+    pub precision: Precision,
+    /// Whether to sum in F32 even where the GPU has FP8 products.
+    pub emulated: bool,
+}
+
+impl From<Precision> for Linear {
+    fn from(precision: Precision) -> Self {
+        Self {
+            precision,
+            emulated: false,
         }
-        // candle-nn's layer also takes a stack of weights.
-        (_, [_, _, _, ..]) if rounding.is_none() => return in_two_steps(x, weight, bias),
-        (x, weight) => {
-            let reason = format!(
-                "the input must be [..., in] and the weight [out, in], but they are {x:?} and {weight:?}"
+    }
+}
+
+impl Linear {
+    /// `x` is `[..., in]`, and `weight` is `[out, in]`.
+    pub(crate) fn apply(
+        self,
+        x: &Tensor,
+        weight: &Tensor,
+        bias: Option<&Tensor>,
+    ) -> candle_core::Result<Tensor> {
+        let inputs: Vec<_> = [x, weight].into_iter().chain(bias).collect();
+        self.check_dtypes(&inputs)?;
+        let in_fp8 = matches!(self.precision, Precision::Fp8(_));
+        // candle-nn's layer also takes any bias that broadcasts, and a stack of weights.
+        if let Some(bias) =
+            bias.filter(|bias| weight.rank() != 2 || bias.dims() != &weight.dims()[..1])
+            && !in_fp8
+        {
+            return self
+                .apply(x, weight, None)?
+                .broadcast_add(&as_recorded(bias));
+        }
+        if weight.rank() > 2 && !in_fp8 {
+            let [x, weight] = [x, weight].map(as_recorded);
+            let _hidden = unscoped();
+            return self
+                .rounded(&x)?
+                .contiguous()?
+                .broadcast_matmul(&self.rounded(&weight)?.t()?);
+        }
+        let shape = self.output_shape(x, weight)?;
+        match (self.precision, x.dtype()) {
+            (Precision::Fp8(_), _) if shape.elem_count() > 0 => {
+                Ok(dispatch::apply(self, &inputs, shape)?)
+            }
+            // A product of BF16 has no other result than BF16 or F32.
+            (Precision::BF16, DType::F16) => {
+                let wide = |tensor| converted(tensor, DType::F32);
+                let y = self.apply(
+                    &wide(x)?,
+                    &wide(weight)?,
+                    bias.map(wide).transpose()?.as_ref(),
+                )?;
+                converted(&y, DType::F16)
+            }
+            _ => dispatch::apply_layer(self, &inputs, shape),
+        }
+    }
+
+    fn check_dtypes(self, inputs: &[&Tensor]) -> Result<()> {
+        let given = inputs[0].dtype();
+        match inputs.iter().find(|input| input.dtype() != given) {
+            Some(other) => Err(Error::argument(
+                self.name(),
+                format!(
+                    "the input is {given:?}, but the layer is {:?}",
+                    other.dtype()
+                ),
+            )),
+            None => Ok(()),
+        }
+    }
+
+    fn output_shape(self, x: &Tensor, weight: &Tensor) -> Result<Shape> {
+        match (x.dims(), weight.dims()) {
+            ([leading @ .., given], [out, wanted]) if given == wanted => {
+                Ok(Shape::from(leading).extend(&[*out]))
+            }
+            (x, weight) => Err(Error::argument(
+                self.name(),
+                format!(
+                    "the input must be [..., in] and the weight [out, in], but they are {x:?} and {weight:?}"
+                ),
+            )),
+        }
+    }
+
+    /// An operand of a product that never goes below BF16, without its history.
+    fn operand(self, tensor: &Tensor) -> candle_core::Result<Tensor> {
+        converted(&tensor.detach(), self.precision.operands(tensor.dtype()))
+    }
+
+    /// The same values in the tensor's own dtype, for candle's products.
+    fn rounded(self, tensor: &Tensor) -> candle_core::Result<Tensor> {
+        tensor
+            .to_dtype(self.precision.operands(tensor.dtype()))?
+            .to_dtype(tensor.dtype())
+    }
+
+    /// Those of the input and the weight.
+    fn gradients(
+        self,
+        wanted: [bool; 2],
+        [x, weight, grad]: [&Tensor; 3],
+        saved: Option<&Quantized>,
+    ) -> Result<[Option<Storage>; 2]> {
+        if let Precision::Fp8(recipe) = self.precision {
+            return fp8::Products::new(recipe, self.emulated, x).gradients(
+                wanted,
+                [x, weight, grad],
+                saved,
             );
-            return Err(Error::argument(op.name(), reason).into());
         }
-    };
-    match (rounding, bias) {
-        (Some(_), _) if shape.elem_count() > 0 => Ok(dispatch::apply(op, &inputs, shape)?),
-        // And any bias that broadcasts.
-        (None, Some(bias)) if bias.dims() != &weight.dims()[..1] => {
-            linear(x, weight, None, None)?.broadcast_add(bias)
-        }
-        _ => dispatch::apply_layer(op, &inputs, shape),
+        let grad = self.operand(grad)?;
+        let times = |form: Form, other| form.product([&grad, &self.operand(other)?], x.dtype());
+        Ok([
+            wanted[0].then(|| times(Form::Plain, weight)).transpose()?,
+            wanted[1]
+                .then(|| times(Form::LeftTransposed, x))
+                .transpose()?,
+        ])
     }
-}
-
-fn in_two_steps(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> candle_core::Result<Tensor> {
-    let product = x.contiguous()?.broadcast_matmul(&weight.t()?)?;
-    bias.map_or(Ok(product.clone()), |bias| product.broadcast_add(bias))
-}
-
-struct Linear {
-    rounding: Option<Rounding>,
 }
 
 impl Op for Linear {
-    type Saved = Option<fp8::Rounded>;
+    /// The input's FP8 codes, if the weight's gradient can use them.
+    type Saved = Option<Quantized>;
 
     fn name(&self) -> &'static str {
-        if self.rounding.is_some() {
-            "Fp8Linear"
-        } else {
-            "Linear"
+        match self.precision {
+            Precision::Fp8(_) => "Fp8Linear",
+            _ => "Linear",
         }
     }
 
     fn forward(&self, inputs: &[&Tensor]) -> Result<(Storage, Self::Saved)> {
         let (x, weight, bias) = (inputs[0], inputs[1], inputs.get(2).copied());
-        let Some(rounding) = self.rounding else {
-            return Ok((
-                kernel!(self.name(), with_narrow_float, forward(; x, weight, bias))?,
-                None,
-            ));
-        };
-        let rounded = fp8::Rounded::new(rounding, x, weight)?;
-        Ok((rounded.product(bias)?, Some(rounded)))
+        if let Precision::Fp8(recipe) = self.precision {
+            let (output, codes) =
+                fp8::Products::new(recipe, self.emulated, x).output(x, weight, bias)?;
+            return Ok((output, codes.filter(|_| needs_gradient(weight))));
+        }
+        let operands = [&self.operand(x)?, &self.operand(weight)?];
+        let output = Form::RightTransposed.product_plus(operands, Addend::Bias(bias), x.dtype())?;
+        Ok((output, None))
     }
 
     fn backward(&self, pass: Backward<Self::Saved>) -> Result<Gradients> {
         let (x, weight, grad) = (pass.inputs[0], pass.inputs[1], pass.grad);
-        let wanted = [pass.wanted[0], pass.wanted[1]];
-        let mut gradients = match pass.saved {
-            Some(rounded) => rounded.gradients(wanted, x, weight, grad)?.into(),
-            None => pass.shaped(
-                kernel!(self.name(), with_narrow_float, backward(wanted; x, weight, grad))?,
-            ),
-        };
-        gradients.push(
-            pass.wanted[2]
-                .then(|| column_sums(grad, x.dtype()))
-                .transpose()?,
-        );
+        let [of_x, of_weight, of_bias] = pass.wanted;
+        let products = self.gradients([of_x, of_weight], [x, weight, grad], pass.saved.as_ref())?;
+        let mut gradients = pass.shaped(products);
+        gradients.push(of_bias.then(|| column_sums(grad, x.dtype())).transpose()?);
         Ok(gradients)
     }
 }
@@ -110,10 +184,19 @@ impl Layer for Linear {
     }
 
     fn composed(&self, inputs: &[Tensor]) -> candle_core::Result<Tensor> {
-        let (x, weight) = (&inputs[0], inputs[1].contiguous()?);
-        let leading = &x.dims()[..x.rank() - 1];
-        let (out, width) = weight.dims2()?;
-        let matrix = x.reshape((leading.iter().product::<usize>(), width))?;
-        in_two_steps(&matrix, &weight, inputs.get(2))?.reshape(Shape::from(leading).extend(&[out]))
+        let (x, weight) = (
+            self.rounded(&inputs[0])?,
+            self.rounded(&inputs[1])?.contiguous()?,
+        );
+        let shape = self.output_shape(&x, &weight)?;
+        let rows = shape.elem_count() / weight.dim(0)?;
+        let product = x
+            .reshape((rows, weight.dim(1)?))?
+            .contiguous()?
+            .matmul(&weight.t()?)?;
+        match inputs.get(2) {
+            Some(bias) => product.broadcast_add(bias)?.reshape(shape),
+            None => product.reshape(shape),
+        }
     }
 }

@@ -3,11 +3,11 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
-use candle_core::DType;
+use candle_core::{DType, Layout, Storage};
 
-use super::MatrixLayout;
+use super::{Form, Job, MatrixLayout};
 use crate::dispatch::simd::{self, vectorised};
-use crate::dispatch::{Float, View};
+use crate::dispatch::{Float, View, cpu_storage, cpu_values_mut};
 use crate::error::Result;
 
 /// Below this many multiplications, waking other threads costs more than they save.
@@ -45,6 +45,13 @@ impl<'a, T: Float> Matrix<'a, T> {
             values: (*self.values).into(),
             layout: self.layout.transposed(),
         }
+    }
+
+    fn transposed_if(mut self, transposed: bool) -> Self {
+        if transposed {
+            self.layout = self.layout.transposed();
+        }
+        self
     }
 
     pub(in crate::ops) fn rows(&self, rows: Range<usize>) -> Matrix<'_, T> {
@@ -103,25 +110,46 @@ impl<'a, T: Float> Matrix<'a, T> {
     }
 }
 
-/// `a b`, with `bias` added to each row before the one rounding.
-pub(in crate::ops) fn product<T: Float>(
+pub(super) fn of_views<T: Float>(
+    job: Job,
+    a: View,
+    b: View,
+    bias: Option<View>,
+) -> Result<Storage> {
+    let (a, b) = (Matrix::<T>::of(a)?, Matrix::<T>::of(b)?);
+    let a = a.transposed_if(job.form == Form::LeftTransposed);
+    let b = b.transposed_if(job.form == Form::RightTransposed);
+    match job.widens {
+        true => product::<T, f32>(job.output, &a, &b, bias),
+        false => product::<T, T>(job.output, &a, &b, bias),
+    }
+}
+
+fn product<T: Float, Out: Float>(
+    output: Option<Storage>,
     a: &Matrix<T>,
     b: &Matrix<T>,
-    bias: Option<&[T]>,
-) -> Result<Vec<T>> {
+    bias: Option<View>,
+) -> Result<Storage> {
     let len = a.layout.rows * b.layout.cols;
-    let mut result = simd::allocate::<T>(len)?;
+    if let Some(Storage::Cpu(mut output)) = output {
+        let sums = cpu_values_mut::<Out>(&mut output, &Layout::contiguous(len))?;
+        product_into(sums, true, a, b);
+        return Ok(Storage::Cpu(output));
+    }
+    let bias = bias.map(View::values::<Out>).transpose()?;
+    let mut result = simd::allocate::<Out>(len)?;
     // SAFETY: there is room for the result, and from these starts all of it is written and none read.
     unsafe {
         multiply(
             result.as_mut_ptr(),
-            bias.map_or(Start::Zero, Start::Bias),
+            bias.as_deref().map_or(Start::Zero, Start::Bias),
             a,
             b,
         );
         result.set_len(len);
     }
-    Ok(result)
+    Ok(cpu_storage(result))
 }
 
 /// `result = a b`, or `result += a b`.
@@ -164,7 +192,7 @@ unsafe impl<Out: Send> Send for Tile<Out> {}
 /// `result` has room for the product, and is initialised if the sums start from what is present.
 unsafe fn multiply<T: Float, Out: Float>(
     result: *mut Out,
-    start: Start<T>,
+    start: Start<Out>,
     a: &Matrix<T>,
     b: &Matrix<T>,
 ) {
@@ -246,25 +274,30 @@ fn cut(side: usize, parts: usize) -> impl Iterator<Item = Range<usize>> {
 impl<Out: Float> Tile<Out> {
     /// # Safety
     /// As for [`multiply`]. Both types are `f32`.
-    unsafe fn fill_in_place<T: Float>(&self, start: Start<T>, a: &Matrix<T>, b: &Matrix<T>) {
-        let first = self.first.cast::<T>();
+    unsafe fn fill_in_place<T: Float>(&self, start: Start<Out>, a: &Matrix<T>, b: &Matrix<T>) {
         // SAFETY: each row of the tile is as long as its part of the bias, and the caller answers
         // for the memory.
         unsafe {
             if let Start::Bias(bias) = start {
                 for row in 0..self.rows.len() {
-                    first
+                    self.first
                         .add(row * self.pitch)
                         .copy_from(bias.as_ptr(), bias.len());
                 }
             }
-            gemm(first, self.pitch, !matches!(start, Start::Zero), a, b);
+            gemm(
+                self.first.cast(),
+                self.pitch,
+                !matches!(start, Start::Zero),
+                a,
+                b,
+            );
         }
     }
 
     /// # Safety
     /// As for [`multiply`].
-    unsafe fn fill_through_sums<T: Float>(&self, start: Start<T>, a: &Matrix<T>, b: &Matrix<T>) {
+    unsafe fn fill_through_sums<T: Float>(&self, start: Start<Out>, a: &Matrix<T>, b: &Matrix<T>) {
         let (rows, cols) = (self.rows.len(), self.cols.len());
         let mut sums = vec![0.0; rows * cols];
         let mut buffers = (Vec::new(), Vec::new());

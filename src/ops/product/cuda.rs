@@ -3,20 +3,20 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use candle_core::CudaDevice;
+use candle_core::{CudaDevice, Storage};
 use cudarc::driver::CudaSlice;
 use cudarc::driver::sys::CUdeviceptr;
 
-use super::MatrixLayout;
-use crate::dispatch::gpu::{self, Rows};
+use super::{Form, Job, MatrixLayout};
+use crate::dispatch::gpu;
 use crate::dispatch::{Float, View};
 use crate::error::Result;
-use crate::runtime::blas;
+use crate::runtime::{self, blas};
 
 pub(in crate::ops) struct Matrix<'a, T> {
     address: CUdeviceptr,
     pub layout: MatrixLayout,
-    _copy: Option<Rows<T>>,
+    _copy: Option<CudaSlice<T>>,
     memory: PhantomData<&'a [T]>,
 }
 
@@ -26,12 +26,18 @@ impl<'a, T: Float> Matrix<'a, T> {
         if let Some(layout) = MatrixLayout::of(view.layout()) {
             return Ok(Self::at(view.address::<T>()?, layout));
         }
-        let copy = view.gpu_rows_copied()?;
-        let matrix = Self::at(copy.address(), MatrixLayout::contiguous(view.dims()));
-        Ok(Self {
-            _copy: Some(copy),
-            ..matrix
-        })
+        let MatrixLayout { rows, cols, .. } = MatrixLayout::contiguous(view.dims());
+        Ok(Self::owning(view.gpu_copy()?, rows, cols))
+    }
+
+    pub(in crate::ops) fn owning(values: CudaSlice<T>, rows: usize, cols: usize) -> Self {
+        let Matrix {
+            address, layout, ..
+        } = Matrix::dense(&values, rows, cols);
+        Self {
+            _copy: Some(values),
+            ..Self::at(address, layout)
+        }
     }
 
     /// The first elements of `values`.
@@ -51,6 +57,13 @@ impl<'a, T: Float> Matrix<'a, T> {
 
     pub(in crate::ops) fn t(&self) -> Matrix<'_, T> {
         Matrix::at(self.address, self.layout.transposed())
+    }
+
+    fn transposed_if(mut self, transposed: bool) -> Self {
+        if transposed {
+            self.layout = self.layout.transposed();
+        }
+        self
     }
 
     pub(in crate::ops) fn rows(&self, rows: Range<usize>) -> Matrix<'_, T> {
@@ -78,6 +91,45 @@ impl<'a, T: Float> Matrix<'a, T> {
             by_columns,
         }
     }
+}
+
+pub(super) fn of_views<T: Float>(
+    device: &CudaDevice,
+    job: Job,
+    a: View,
+    b: View,
+    bias: Option<View>,
+) -> Result<Storage> {
+    let a = Matrix::<T>::of(a)?.transposed_if(job.form == Form::LeftTransposed);
+    let b = Matrix::<T>::of(b)?.transposed_if(job.form == Form::RightTransposed);
+    match job.widens {
+        true => product::<T, f32>(device, job.output, &a, &b, bias),
+        false => product::<T, T>(device, job.output, &a, &b, bias),
+    }
+}
+
+/// The product is added to rows of the bias, so the result is rounded once.
+fn product<T: Float, Out: Float>(
+    device: &CudaDevice,
+    output: Option<Storage>,
+    a: &Matrix<T>,
+    b: &Matrix<T>,
+    bias: Option<View>,
+) -> Result<Storage> {
+    let (rows, cols) = (a.layout.rows, b.layout.cols);
+    let accumulates = output.is_some() || bias.is_some();
+    let result = match (output, bias) {
+        (Some(output), _) => output,
+        (None, Some(bias)) => {
+            let repeated = bias.layout().broadcast_as((rows, cols))?;
+            let values = gpu::gathered::<Out>(device, gpu::as_cuda(bias.storage())?, &repeated)?;
+            gpu::storage(values, device)
+        }
+        (None, None) => gpu::storage(runtime::alloc::<Out>(device, rows * cols)?, device),
+    };
+    let sums = Matrix::<Out>::dense(gpu::as_cuda(&result)?.as_cuda_slice()?, rows, cols);
+    product_into(device, &sums, accumulates, a, b)?;
+    Ok(result)
 }
 
 /// `result = a b`, or `result += a b`. The result is [dense](Matrix::dense), of `T` or of `f32`.

@@ -8,9 +8,62 @@ pub(super) mod cuda;
 
 use std::ops::Range;
 
-use candle_core::Layout;
+use candle_core::{DType, Layout, Storage, Tensor};
 
-use crate::dispatch::merged_axes;
+use crate::dispatch::{kernel, merged_axes};
+use crate::error::Result;
+
+/// The products of a linear layer. Each operand has its leading axes joined.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Form {
+    /// `a b`
+    Plain,
+    /// `aᵀ b`
+    LeftTransposed,
+    /// `a bᵀ`
+    RightTransposed,
+}
+
+/// What a product is added to, in the result's dtype.
+pub(super) enum Addend<'a> {
+    /// The same row for each of the result's, or else nothing.
+    Bias(Option<&'a Tensor>),
+    /// Another op's output, which becomes the result.
+    Output(Storage),
+}
+
+impl Form {
+    /// The operands share a dtype, and `dtype` is that or F32.
+    pub(super) fn product(self, [a, b]: [&Tensor; 2], dtype: DType) -> Result<Storage> {
+        self.product_plus([a, b], Addend::Bias(None), dtype)
+    }
+
+    /// As [`product`](Self::product), with one rounding.
+    pub(super) fn product_plus(
+        self,
+        [a, b]: [&Tensor; 2],
+        addend: Addend,
+        dtype: DType,
+    ) -> Result<Storage> {
+        let (bias, output) = match addend {
+            Addend::Bias(bias) => (bias, None),
+            Addend::Output(output) => (None, Some(output)),
+        };
+        let job = Job {
+            form: self,
+            output,
+            widens: dtype != a.dtype(),
+        };
+        kernel!("matrix product", with_narrow_float, of_views(job; a, b, bias))
+    }
+}
+
+struct Job {
+    form: Form,
+    output: Option<Storage>,
+    /// Whether 16-bit operands have an F32 result.
+    widens: bool,
+}
 
 /// A matrix whose rows, or whose columns, are dense.
 #[derive(Clone, Copy, Debug)]

@@ -1,14 +1,12 @@
 //! The CPU's loops over any distribution.
 
-use std::sync::LazyLock;
-
 use candle_core::{CpuStorage, WithDType};
 
 use super::{Distribution, Fill};
 use crate::dispatch::simd::{self, Sink, vectorised};
 use crate::error::Result;
 use crate::random::philox::{TILE_BYTES, Word, Words, word_at};
-use crate::runtime::{Position, Sequence};
+use crate::runtime::Position;
 
 pub(super) fn fill<D: Distribution>(
     Fill {
@@ -17,10 +15,8 @@ pub(super) fn fill<D: Distribution>(
         len,
     }: Fill<D>,
 ) -> Result<CpuStorage> {
-    // Lazy, so that a failed allocation takes nothing from the generator.
-    let position = LazyLock::new(|| generator.cursor.reserve(distribution.blocks(len)));
-    let values = simd::collect(len, 2, |start, sink| {
-        let position = *position;
+    let reserve = || generator.reserve(distribution.blocks(len));
+    let values = simd::collect_after(len, 2, reserve, |position, start, sink| {
         vectorised!(distribution.fill(position, start, sink));
     })?;
     Ok(D::Value::to_cpu_storage_owned(values))

@@ -8,14 +8,15 @@ use crate::dispatch::{View, cpu_storage};
 use crate::error::Result;
 use crate::random::math::{Real, Sample};
 use crate::random::philox::{Words, halves};
-use crate::runtime::{Position, Sequence};
+use crate::runtime::Position;
 
 pub(super) fn apply<T: Sample>(op: &Dropout, input: View) -> Result<Storage> {
     let input = input.values::<T>()?;
-    let output = simd::collect(input.len(), 2, |start, sink| {
-        let position = *op
-            .on_cpu
-            .get_or_init(|| op.generator.cursor.reserve(blocks(input.len())));
+    let reserve = || {
+        *op.on_cpu
+            .get_or_init(|| op.generator.reserve(blocks(input.len())))
+    };
+    let output = simd::collect_after(input.len(), 2, reserve, |position, start, sink| {
         let (threshold, scale) = (op.threshold, Real::of(op.scale));
         vectorised!(mask(
             &input[start..][..sink.remaining()],

@@ -26,7 +26,7 @@ pub(super) fn apply(x: &Tensor, p: f64, generator: &Generator) -> candle_core::R
     check_probability(OP, p)?;
     working_dtype(OP, x.dtype())?;
     if p == 0.0 {
-        return Ok(x.clone());
+        return Ok(dispatch::as_recorded(x));
     }
     let dropout = Dropout {
         threshold: (p * (1u64 << 32) as f64).round() as u32,

@@ -1,7 +1,5 @@
 //! `multinomial` on the CPU.
 
-use std::sync::LazyLock;
-
 use candle_core::{Storage, WithDType};
 
 use super::{Multinomial, Summary};
@@ -10,7 +8,6 @@ use crate::dispatch::{View, cpu_storage};
 use crate::error::Result;
 use crate::random::math::{Sample, exponential};
 use crate::random::philox::Words;
-use crate::runtime::Sequence;
 
 pub(super) fn sample<T: Sample>(op: &Multinomial, weights: View) -> Result<Storage> {
     let weights = weights.values::<T>()?;
@@ -79,10 +76,10 @@ fn running_sums<T: Sample>(
 }
 
 fn search(op: &Multinomial, sums: &[u64]) -> Result<Vec<u32>> {
-    let position = LazyLock::new(|| op.generator.cursor.reserve(op.blocks()));
-    simd::collect(op.rows * op.samples, 1, |start, sink| {
+    let reserve = || op.generator.reserve(op.blocks());
+    simd::collect_after(op.rows * op.samples, 1, reserve, |position, start, sink| {
         let (mut row, mut sample) = (start / op.samples, start % op.samples);
-        let mut words = Words::<u64>::new(*position, start, sink.remaining());
+        let mut words = Words::<u64>::new(position, start, sink.remaining());
         while let Some(tile) = words.next_tile() {
             sink.map(tile, |word| {
                 let sums = &sums[row * op.categories..][..op.categories];
@@ -103,9 +100,9 @@ fn arrival_times<T: Sample>(
     weights: &[T],
     summaries: &[Summary],
 ) -> Result<Vec<u64>> {
-    let position = LazyLock::new(|| op.generator.cursor.reserve(op.blocks()));
-    simd::collect(weights.len(), 1, |mut at, sink| {
-        let mut words = Words::<u64>::new(*position, at, sink.remaining());
+    let reserve = || op.generator.reserve(op.blocks());
+    simd::collect_after(weights.len(), 1, reserve, |position, mut at, sink| {
+        let mut words = Words::<u64>::new(position, at, sink.remaining());
         vectorised!({
             while let Some(tile) = words.next_tile() {
                 for word in tile.iter_mut() {

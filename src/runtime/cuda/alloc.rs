@@ -9,7 +9,7 @@ use cudarc::driver::{CudaSlice, CudaStream, DeviceRepr, DriverError, result};
 use super::Gpu;
 use crate::error::{During, Error, Result};
 use crate::platform;
-use crate::runtime::{outside_capture, refuse_in_capture};
+use crate::runtime::{is_capturing, outside_capture};
 
 /// Room for `len` values, which hold arbitrary bits until a kernel writes them.
 pub(crate) fn alloc<T: DeviceRepr>(device: &CudaDevice, len: usize) -> Result<CudaSlice<T>> {
@@ -45,7 +45,7 @@ fn with_retry<T>(
     platform::ensure_not_forked()?;
     let gpu = || Gpu(stream.context().clone());
     let mut outcome = attempt();
-    if matches!(outcome, Err(OUT_OF_MEMORY)) && refuse_in_capture("empty_cache").is_ok() {
+    if matches!(outcome, Err(OUT_OF_MEMORY)) && !is_capturing() {
         gpu().trim()?;
         outcome = attempt();
     }

@@ -16,7 +16,7 @@ use cudarc::driver::{DeviceRepr, result};
 use super::{COPY_KERNELS, Grid, Scratch, ordinal};
 use crate::error::{During, Error, Result};
 use crate::runtime::gate::Closed;
-use crate::runtime::{Position, Sequence};
+use crate::runtime::{Draw, Position, Sequence, Tape};
 
 const OP: &str = "Graph::run";
 const MAX_GENERATORS: usize = 1024;
@@ -28,26 +28,26 @@ struct Recording {
     slots: CUdeviceptr,
     /// Each slot's generator, and the blocks that one run takes from it.
     needs: Vec<(Arc<dyn Sequence>, u64)>,
-}
-
-/// Where a kernel draws from: `Draw` in `common.cuh`, which `resolve` turns into a position.
-#[derive(Clone, Copy, Debug)]
-#[repr(C)]
-pub(crate) struct Draw {
-    position: Position,
-    replay: CUdeviceptr,
+    preparations: Vec<Arc<dyn Preparation>>,
 }
 
 // SAFETY: it is `repr(C)` and plain data.
 unsafe impl DeviceRepr for Draw {}
 
-impl From<Position> for Draw {
-    fn from(position: Position) -> Self {
-        Self {
-            position,
-            replay: 0,
+/// What the host must do before a replay, such as bringing settings on the device up to date.
+pub(crate) trait Preparation {
+    fn prepare(&self) -> Result<()>;
+}
+
+/// If this thread is capturing, the graph keeps `preparation`. Otherwise it runs now.
+pub(crate) fn before_each_replay(preparation: Arc<dyn Preparation>) -> Result<()> {
+    RECORDING.with_borrow_mut(|recording| match recording {
+        Some(recording) => {
+            recording.preparations.push(preparation);
+            Ok(())
         }
-    }
+        None => preparation.prepare(),
+    })
 }
 
 /// Takes `blocks` from `sequence` for a kernel on `device`: now, or at each replay if this thread
@@ -57,11 +57,22 @@ pub(crate) fn reserve<S: Sequence + 'static>(
     sequence: &Arc<S>,
     blocks: u64,
 ) -> Result<Draw> {
+    Tape::draw(sequence, blocks, || {
+        reserve_afresh(device, sequence, blocks)
+    })
+}
+
+fn reserve_afresh<S: Sequence + 'static>(
+    device: &CudaDevice,
+    sequence: &Arc<S>,
+    blocks: u64,
+) -> Result<Draw> {
     RECORDING.with_borrow_mut(|recording| {
         let Some(Recording {
             device: captured,
             slots,
             needs,
+            ..
         }) = recording
         else {
             return Ok(sequence.reserve(blocks).into());
@@ -101,6 +112,7 @@ pub(crate) struct Captured {
     executable: sys::CUgraphExec,
     slots: Scratch,
     needs: Vec<(Arc<dyn Sequence>, u64)>,
+    preparations: Vec<Arc<dyn Preparation>>,
 }
 
 impl Captured {
@@ -119,9 +131,9 @@ impl Captured {
         let outcome = work();
         // A destructor that failed during the capture left its error here.
         let swallowed = device.cuda_stream().context().check_err();
-        let needs = RECORDING
-            .take()
-            .map_or_else(Vec::new, |recording| recording.needs);
+        let (needs, preparations) = RECORDING.take().map_or_else(Default::default, |recording| {
+            (recording.needs, recording.preparations)
+        });
         let refusal = capture.closed.refusal();
         let graph = capture.end();
         refusal?;
@@ -141,10 +153,14 @@ impl Captured {
             executable,
             slots,
             needs,
+            preparations,
         })
     }
 
     pub(crate) fn launch(&mut self) -> Result<()> {
+        for preparation in &self.preparations {
+            preparation.prepare()?;
+        }
         for (index, (sequence, blocks)) in self.needs.iter().enumerate() {
             let Position { seed, offset } = sequence.reserve(*blocks);
             // A kernel writes the slot in stream order, without making the host wait.
@@ -212,6 +228,7 @@ impl<'a> Capture<'a> {
             device: device.clone(),
             slots,
             needs: Vec::new(),
+            preparations: Vec::new(),
         }));
         Ok(Self {
             device: Some(device),

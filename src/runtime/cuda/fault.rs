@@ -1,7 +1,7 @@
-//! Bad indices that a kernel finds.
+//! Bad indices, and what else only a kernel can find.
 //!
-//! A kernel cannot fail, and no op waits for one. So it writes NaN for the result, and describes the
-//! index in host memory that the GPU has mapped. Our next call on that GPU returns it as an error.
+//! A kernel cannot fail, and no op waits for one. So it writes NaN for the result, and describes its
+//! finding in host memory that the GPU has mapped. Our next call on that GPU returns it as an error.
 
 use std::sync::atomic::{AtomicI64, AtomicU32, AtomicU64, Ordering};
 
@@ -11,17 +11,17 @@ use cudarc::driver::sys::{self, CUdeviceptr};
 
 use super::{Gpu, ordinal};
 use crate::error::{During, Error, Result};
-use crate::runtime::{IndexOf, PerGpu, outside_capture, refuse_in_capture};
+use crate::runtime::{Finding, PerGpu, is_capturing, outside_capture};
 
 static FAULTS: PerGpu<(&Fault, CUdeviceptr)> = PerGpu::new();
 
-/// `Fault` in `indices.cuh`.
+/// `Fault` in `fault.cuh`.
 #[derive(Default)]
 #[repr(C)]
 struct Fault {
     index: AtomicI64,
     count: AtomicU64,
-    /// An [`IndexOf`], written last, or zero.
+    /// A [`Finding`], written last, or zero.
     raised: AtomicU32,
 }
 
@@ -32,7 +32,10 @@ pub(crate) fn fault_address(device: &CudaDevice) -> Result<CUdeviceptr> {
     if let Some(&(_, address)) = FAULTS.get(ordinal(device)) {
         return Ok(address);
     }
-    let _pass = outside_capture("a GPU's first embedding or loss", ordinal(device))?;
+    let _pass = outside_capture(
+        "a GPU's first embedding, loss or optimiser step",
+        ordinal(device),
+    )?;
     Ok(FAULTS.get_or_try_init(ordinal(device), || map(device))?.1)
 }
 
@@ -58,7 +61,7 @@ fn map(device: &CudaDevice) -> Result<(&'static Fault, CUdeviceptr)> {
     Ok((fault, address))
 }
 
-/// Fails, once, if a kernel that has run on this GPU met a bad index. Only then does it wait.
+/// Fails, once, if a kernel that has run on this GPU has found something. Only then does it wait.
 pub(crate) fn report_fault(ordinal: usize) -> Result<()> {
     let Some((fault, _)) = FAULTS.get(ordinal) else {
         return Ok(());
@@ -67,16 +70,18 @@ pub(crate) fn report_fault(ordinal: usize) -> Result<()> {
         return Ok(());
     }
     // The kernel may still be running, and would raise the flag again.
-    if refuse_in_capture("synchronize").is_ok() {
+    if !is_capturing() {
         Gpu::opened(ordinal)?.wait()?;
     }
-    let of = match fault.raised.swap(0, Ordering::Acquire) {
-        0 => return Ok(()),
-        code if code == IndexOf::Embedding as u32 => IndexOf::Embedding,
-        _ => IndexOf::Loss,
+    let code = fault.raised.swap(0, Ordering::Acquire);
+    let Some(of) = Finding::ALL.into_iter().find(|&of| of as u32 == code) else {
+        return Ok(());
     };
     let index = fault.index.load(Ordering::Relaxed);
     let cause = of.describe(index, fault.count.load(Ordering::Relaxed) as usize);
-    let reason = format!("{cause}, in an earlier call on cuda:{ordinal}, whose result holds NaN");
+    let reason = match of {
+        Finding::SkippedSteps => format!("on cuda:{ordinal}, {cause}"),
+        _ => format!("{cause}, in an earlier call on cuda:{ordinal}, whose result holds NaN"),
+    };
     Err(Error::argument(of.op(), reason))
 }

@@ -8,7 +8,7 @@ use half::{bf16, f16};
 
 #[cfg(doc)]
 use super::Typed;
-use super::cast::Encoding;
+use crate::tensor::cast::Encoding;
 
 /// What a [`Typed`] tensor holds. The trait is sealed.
 pub trait Kind: sealed::Sealed + Copy + Debug + Send + Sync + 'static {

@@ -1,6 +1,5 @@
 //! Tensors whose dtype and GPU residence are in their type.
 
-mod cast;
 pub mod kind;
 
 use std::fmt;
@@ -146,7 +145,7 @@ impl<K: Kind> Typed<K> {
     /// If the GPU cannot hold the other kind, or memory runs out.
     pub fn cast<To: Kind>(&self) -> candle_core::Result<Typed<To>> {
         Typed::<To>::availability_on(device::gpu_ordinal(self.0.device().location())?)?;
-        cast::cast(&self.0, K::ENCODING, To::ENCODING).map(Typed::wrap)
+        super::cast::cast(&self.0, K::ENCODING, To::ENCODING).map(Typed::wrap)
     }
 
     fn wrap(tensor: Tensor) -> Self {

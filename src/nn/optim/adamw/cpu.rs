@@ -1,89 +1,96 @@
-//! AdamW on the CPU.
+//! The fused update on the CPU.
 
-use candle_core::Tensor;
+use candle_core::{DType, Tensor};
 use candle_nn::ParamsAdamW;
 
-use super::rule::{Constants, Schedule};
-use super::{Engine, OP, Slot};
+use super::rule::Settings;
+use super::{OP, Slot};
 use crate::dispatch::simd::{self, vectorised};
-use crate::dispatch::{self, Float, Target, with_narrow_float};
+use crate::dispatch::{Float, edit_values, read_values, with_narrow_float};
 use crate::error::Result;
 
-#[derive(Debug, Default)]
-pub(super) struct CpuEngine {
+/// The parameter is not empty.
+pub(super) fn update(
+    params: &ParamsAdamW,
     steps: u64,
-}
-
-impl Engine for CpuEngine {
-    fn step(&mut self, params: &ParamsAdamW, work: &[(&Slot, &Tensor)]) -> Result<()> {
-        self.steps += 1;
-        let rule = (Constants::new(params), Schedule::new(params, self.steps));
-        work.iter().try_for_each(|&(slot, gradient)| {
-            with_narrow_float!(gradient.dtype(), OP, T => step_tensor::<T>(rule, slot, gradient))
-        })
-    }
-
-    fn steps(&self) -> Result<u64> {
-        Ok(self.steps)
-    }
-
-    fn set_steps(&mut self, steps: u64) -> Result<()> {
-        self.steps = steps;
-        Ok(())
-    }
-}
-
-type Rule = (Constants, Schedule);
-
-fn step_tensor<T: Float>(rule: Rule, slot: &Slot, gradient: &Tensor) -> Result<()> {
-    let (storage, layout) = gradient.storage_and_layout();
-    let gradient = dispatch::cpu_values::<T>(dispatch::as_cpu(&storage)?, layout)?;
-    edit(&slot.parameter, |parameter| {
-        edit(&slot.moments[0], |first| {
-            edit(&slot.moments[1], |second| {
-                let chunk = simd::parallel_chunk(gradient.len(), 1);
-                let len = chunk.unwrap_or(usize::MAX);
-                let values = parameter.chunks_mut(len).zip(gradient.chunks(len));
-                let parts = values.zip(first.chunks_mut(len).zip(second.chunks_mut(len)));
-                simd::map(
-                    parts,
-                    chunk.is_some(),
-                    |((parameter, gradient), (first, second))| {
-                        update(rule, (parameter, gradient, first, second));
-                    },
-                );
+    slot: &Slot,
+    gradient: &Tensor,
+) -> Result<()> {
+    let (settings, pitch) = (Settings::new(params), slot.state.dim(1)?);
+    let rule = (settings, settings.corrections(steps));
+    with_narrow_float!(gradient.dtype(), OP, T => read_values(gradient, |gradients: &[T]| {
+        edit_values(OP, &slot.parameter, |parameters| {
+            edit_values(OP, &slot.state, |state| {
+                in_chunks(rule, parameters, gradients, state.chunks_mut(pitch));
                 Ok(())
             })
         })
-    })
+    }))
 }
 
-fn update<T: Float>(
-    (constants, schedule): Rule,
-    (parameters, gradients, firsts, seconds): (&mut [T], &[T], &mut [f32], &mut [f32]),
+type Rule = (Settings, [f32; 2]);
+
+fn in_chunks<'a, T: Float>(
+    rule: Rule,
+    parameters: &mut [T],
+    gradients: &[T],
+    state: impl Iterator<Item = &'a mut [f32]>,
 ) {
-    vectorised!({
-        let (constants, schedule) = (constants, schedule);
-        let moments = firsts.iter_mut().zip(seconds);
-        for ((parameter, gradient), (first, second)) in
-            parameters.iter_mut().zip(gradients).zip(moments)
-        {
-            let updated = constants.update(
-                &schedule,
+    let chunk = simd::parallel_chunk(gradients.len(), 1);
+    let len = chunk.unwrap_or(usize::MAX);
+    let mut rows = Vec::from_iter(state.map(|row| row.chunks_mut(len)));
+    let parts = parameters
+        .chunks_mut(len)
+        .zip(gradients.chunks(len))
+        .map(|values| {
+            let next = |row: usize| {
+                rows.get_mut(row)
+                    .and_then(Iterator::next)
+                    .unwrap_or_default()
+            };
+            (values, std::array::from_fn(next))
+        });
+    simd::map(
+        parts,
+        chunk.is_some(),
+        |((parameters, gradients), state)| {
+            vectorised!(update_chunk(rule, parameters, gradients, state));
+        },
+    );
+}
+
+/// An F32 parameter has no master copy.
+#[inline(always)]
+fn update_chunk<T: Float>(
+    (settings, corrections): Rule,
+    parameters: &mut [T],
+    gradients: &[T],
+    [firsts, seconds, masters]: [&mut [f32]; 3],
+) {
+    let all = parameters
+        .iter_mut()
+        .zip(gradients)
+        .zip(firsts.iter_mut().zip(seconds));
+    if T::DTYPE == DType::F32 {
+        for ((parameter, gradient), (first, second)) in all {
+            *parameter = T::narrow(settings.update(
+                corrections,
                 parameter.widen(),
                 gradient.widen(),
                 first,
                 second,
-            );
-            *parameter = T::narrow(updated);
+            ));
         }
-    });
-}
-
-fn edit<T: Float>(tensor: &Tensor, body: impl FnOnce(&mut [T]) -> Result<()>) -> Result<()> {
-    dispatch::edit(OP, tensor, |target| match target {
-        Target::Cpu(storage) => body(dispatch::cpu_values_mut(storage, tensor.layout())?),
-        #[cfg(feature = "cuda")]
-        Target::Cuda(_) => Err(crate::Error::argument(OP, "expected a tensor on the CPU")),
-    })
+        return;
+    }
+    for (((parameter, gradient), (first, second)), master) in all.zip(masters) {
+        let rounded = parameter.widen();
+        let before = if T::narrow(*master).widen() == rounded {
+            *master
+        } else {
+            rounded
+        };
+        *master = settings.update(corrections, before, gradient.widen(), first, second);
+        *parameter = T::narrow(*master);
+    }
 }

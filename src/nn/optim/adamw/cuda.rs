@@ -1,189 +1,191 @@
 //! AdamW on a GPU.
 
-use std::mem::offset_of;
+use std::sync::Arc;
 
 use candle_core::{CudaDevice, Tensor};
 use candle_nn::ParamsAdamW;
-use cudarc::driver::sys::{self, CUdeviceptr};
-use cudarc::driver::{DeviceRepr, DriverError, result};
+use cudarc::driver::sys::CUdeviceptr;
+use cudarc::driver::{DeviceRepr, result};
+use parking_lot::Mutex;
 
-use super::rule::{Constants, Schedule};
-use super::{Engine, OP, Slot, check};
-use crate::dispatch::gpu::{self, address};
+use super::rule::Settings;
+use super::{Counts, Engine, MAX_SKIPPED, Tally, Work, check};
+use crate::dispatch::gpu::{Entry, Table, address};
 use crate::error::{During, Result};
-use crate::runtime::{
-    self, Grid, Module, Scratch, module, outside_capture, refuse_in_capture, spoils_capture,
-};
+use crate::runtime::{self, Grid, Module, Preparation, Scratch, module, outside_capture};
 
 static MODULE: Module = module!("adamw");
 
-const MAX_TENSORS: usize = 80;
-const THREADS: u32 = 256;
-const ELEMENTS_PER_BLOCK: usize = 8 * THREADS as usize;
-
-/// `Entry` in `adamw.cu`.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-struct Entry {
-    /// The parameter, its gradient and its two moments.
-    addresses: [CUdeviceptr; 4],
-    count: usize,
-    first_block: u32,
-    kind: u32,
-}
-
 // SAFETY: it is `repr(C)` and plain data.
-unsafe impl DeviceRepr for Entry {}
+unsafe impl DeviceRepr for Settings {}
 
-/// `State` in `adamw.cu`: all that may change between the replays of a graph.
-#[repr(C)]
-struct State {
-    schedule: Schedule,
-    betas: [f64; 2],
-    constants: Constants,
-}
+/// The words of a [`Tally`], and those of a `Clock` in `adamw.cu`, whose first is the step count.
+const TALLY_WORDS: usize = 3;
+const CLOCK_WORDS: usize = 2;
+const _: () = assert!(size_of::<Tally>() == TALLY_WORDS * size_of::<u64>());
 
-const _: () = assert!(size_of::<State>() == 64);
+/// A graph that has captured a step shares this.
+#[derive(Debug)]
+pub(super) struct CudaEngine(Arc<State>);
 
 #[derive(Debug)]
-pub(super) struct CudaEngine {
+struct State {
     device: CudaDevice,
-    /// A [`State`].
-    state: Scratch,
-    /// The betas and the epsilon that it holds.
-    written: Option<[f64; 3]>,
-    is_captured: bool,
+    /// All that may change between replays: the [`Settings`], the [`Tally`], and each slot's clock.
+    memory: Scratch,
+    slots: usize,
+    /// The settings that are wanted, and those that the memory holds.
+    settings: Mutex<(ParamsAdamW, Option<Settings>)>,
 }
 
 impl CudaEngine {
-    pub(super) fn new(device: &CudaDevice) -> Result<Self> {
-        Ok(Self {
+    pub(super) fn new(device: &CudaDevice, slots: usize) -> Result<Self> {
+        let bytes = size_of::<Settings>() + (TALLY_WORDS + slots * CLOCK_WORDS) * size_of::<u64>();
+        Ok(Self(Arc::new(State {
             device: device.clone(),
-            state: Scratch::zeroed(device, size_of::<State>())?,
-            written: None,
-            is_captured: false,
-        })
+            memory: Scratch::zeroed(device, bytes)?,
+            slots,
+            settings: Mutex::default(),
+        })))
+    }
+}
+
+impl State {
+    fn tally(&self) -> CUdeviceptr {
+        self.memory.address() + size_of::<Settings>() as u64
     }
 
-    /// Sets words of the state in stream order, without making the host wait.
-    fn write(
-        &self,
-        offset: usize,
-        words: impl IntoIterator<Item = u32>,
-    ) -> Result<(), DriverError> {
-        let stream = self.device.cuda_stream();
-        stream.context().bind_to_thread()?;
-        let addresses = (self.state.address() + offset as u64..).step_by(size_of::<u32>());
-        addresses.zip(words).try_for_each(|(address, word)| {
-            // SAFETY: callers pass the offset of words within the state.
-            unsafe { sys::cuMemsetD32Async(address, word, 1, stream.cu_stream()) }.result()
-        })
+    fn clock(&self, slot: usize) -> CUdeviceptr {
+        self.tally() + ((TALLY_WORDS + slot * CLOCK_WORDS) * size_of::<u64>()) as u64
     }
 
-    fn write_params(&mut self, params: &ParamsAdamW) -> Result<(), DriverError> {
-        let Schedule { rate, decay, .. } = Schedule::new(params, 0);
-        self.write(
-            offset_of!(State, schedule.rate),
-            [rate, decay].map(f32::to_bits),
-        )?;
-        let rest = Some([params.beta1, params.beta2, params.eps]);
-        if self.written.take() != rest {
-            let betas = [params.beta1, params.beta2].map(|beta| halves(beta.to_bits()));
-            self.write(offset_of!(State, betas), betas.concat())?;
-            self.write(offset_of!(State, constants), Constants::new(params).words())?;
+    /// Runs `copy` once the stream has nothing left to do.
+    fn when_idle<R>(&self, op: &'static str, copy: impl FnOnce() -> Result<R>) -> Result<R> {
+        let (_pass, stream) = (
+            outside_capture(op, runtime::ordinal(&self.device))?,
+            self.device.cuda_stream(),
+        );
+        stream.synchronize().during("cuStreamSynchronize")?;
+        let result = copy()?;
+        stream.synchronize().during("cuStreamSynchronize")?;
+        Ok(result)
+    }
+}
+
+impl Preparation for State {
+    /// A kernel writes the settings in stream order, without making the host wait.
+    fn prepare(&self) -> Result<()> {
+        let (wanted, written) = &mut *self.settings.lock();
+        check(wanted)?;
+        let settings = Settings::new(wanted);
+        if *written != Some(settings) {
+            let kernel = MODULE.kernel(&self.device, "adamw_configure")?;
+            kernel
+                .arg(&self.memory.address())
+                .arg(&settings)
+                .launch(Grid::new(1, 1))?;
+            *written = Some(settings);
         }
-        self.written = rest;
         Ok(())
-    }
-
-    fn update(&self, work: &[(&Slot, &Tensor)]) -> Result<()> {
-        let (mut table, mut blocks) = ([Entry::default(); MAX_TENSORS], 0);
-        let mut gradients = Vec::new();
-        for (entry, &(slot, gradient)) in table.iter_mut().zip(work) {
-            let gradient = match gradient.is_contiguous() {
-                true => gradient.clone(),
-                false => crate::exec::copied(&gradient.detach(), gradient.device())?,
-            };
-            let [first, second] = &slot.moments;
-            *entry = Entry {
-                addresses: [
-                    address(&slot.parameter)?,
-                    address(&gradient)?,
-                    address(first)?,
-                    address(second)?,
-                ],
-                count: gradient.elem_count(),
-                // `launch` refuses a grid that outgrows this.
-                first_block: blocks as u32,
-                kind: gpu::kind(gradient.dtype()),
-            };
-            blocks += entry.count.div_ceil(ELEMENTS_PER_BLOCK);
-            gradients.push(gradient);
-        }
-        let handles = gradients
-            .iter()
-            .filter_map(|gradient| gradient.device().as_cuda_device().ok());
-        runtime::ordered(&self.device, handles, || {
-            MODULE
-                .kernel(&self.device, "adamw_update")?
-                .arg(&table)
-                .arg(&(work.len() as u32))
-                .arg(&self.state.address())
-                .launch(Grid::new(blocks, THREADS))
-        })
     }
 }
 
 impl Engine for CudaEngine {
-    fn step(&mut self, _: &ParamsAdamW, work: &[(&Slot, &Tensor)]) -> Result<()> {
-        runtime::report_fault(runtime::ordinal(&self.device))?;
-        self.is_captured |= refuse_in_capture(OP).is_err();
+    fn prepare(&mut self) -> Result<()> {
+        runtime::report_fault(runtime::ordinal(&self.0.device))?;
+        runtime::before_each_replay(self.0.clone())
+    }
+
+    fn count(&mut self, norm: &Tensor) -> Result<()> {
         MODULE
-            .kernel(&self.device, "adamw_advance")?
-            .arg(&self.state.address())
-            .launch(Grid::new(1, 1))?;
-        work.chunks(MAX_TENSORS)
-            .try_for_each(|work| self.update(work))
+            .kernel(&self.0.device, "adamw_count")?
+            .arg(&self.0.tally())
+            .arg(&address(norm)?)
+            .arg(&MAX_SKIPPED)
+            .arg(&runtime::fault_address(&self.0.device)?)
+            .launch(Grid::new(1, 1))
     }
 
-    fn steps(&self) -> Result<u64> {
-        let _pass = outside_capture("AdamW::steps", runtime::ordinal(&self.device))?;
-        self.device
-            .cuda_stream()
-            .synchronize()
-            .during("cuStreamSynchronize")?;
-        let mut steps = [0u64];
-        // SAFETY: the state starts with its step count, and synchronising bound the context.
-        unsafe { result::memcpy_dtoh_sync(&mut steps, self.state.address()) }
-            .during("cuMemcpyDtoH")?;
-        Ok(steps[0])
-    }
-
-    fn set_steps(&mut self, steps: u64) -> Result<()> {
-        let _pass = outside_capture("restoring AdamW", runtime::ordinal(&self.device))?;
-        self.write(offset_of!(State, schedule.steps), halves(steps))
-            .during("cuMemsetD32Async")
-    }
-
-    /// The trait lets this return nothing, so a failure shows in the capture or the next GPU call.
-    fn params_changed(&mut self, params: &ParamsAdamW) {
-        const CALL: &str = "AdamW::set_learning_rate";
-        if spoils_capture(CALL) {
-            return;
-        }
-        let Ok(_pass) = outside_capture(CALL, runtime::ordinal(&self.device)) else {
-            return;
+    fn update(&mut self, work: &[Work], norm: &Tensor) -> Result<()> {
+        let State { device, memory, .. } = &*self.0;
+        let entry = |(index, slot, gradient): &Work| {
+            let addresses = [
+                address(&slot.parameter)?,
+                address(gradient)?,
+                address(&slot.state)?,
+                self.0.clock(*index),
+            ];
+            Ok(Entry::new(gradient, addresses))
         };
-        let written = match check(params) {
-            Ok(()) => self.write_params(params),
-            // A replay never reaches `step`, which would refuse the rate.
-            Err(_) if self.is_captured => sys::CUresult::CUDA_ERROR_INVALID_VALUE.result(),
-            Err(_) => Ok(()),
-        };
-        self.device.cuda_stream().context().record_err(written);
+        let (entries, norm) = (
+            work.iter().map(entry).collect::<Result<Vec<_>>>()?,
+            address(norm)?,
+        );
+        let handles = work
+            .iter()
+            .filter_map(|(.., gradient)| gradient.device().as_cuda_device().ok());
+        runtime::ordered(device, handles, || {
+            let [advance, update] = [
+                MODULE.kernel(device, "adamw_advance")?,
+                MODULE.kernel(device, "adamw_update")?,
+            ];
+            for (table, blocks) in Table::all(&entries, 1) {
+                for (kernel, grid) in [
+                    (&advance, Grid::new(1, Table::CAPACITY as u32)),
+                    (&update, Table::grid(blocks)),
+                ] {
+                    kernel
+                        .arg(&table)
+                        .arg(&memory.address())
+                        .arg(&norm)
+                        .launch(grid)?;
+                }
+            }
+            Ok(())
+        })
     }
-}
 
-fn halves(bits: u64) -> [u32; 2] {
-    [bits as u32, (bits >> 32) as u32]
+    fn configure(&mut self, params: &ParamsAdamW) {
+        self.0.settings.lock().0 = params.clone();
+    }
+
+    fn counts(&self) -> Result<Counts> {
+        let mut words = vec![0u64; TALLY_WORDS + self.0.slots * CLOCK_WORDS];
+        self.0.when_idle("AdamW::steps", || {
+            // SAFETY: these words end the memory, and synchronising bound the context.
+            unsafe { result::memcpy_dtoh_sync(&mut words, self.0.tally()) }.during("cuMemcpyDtoH")
+        })?;
+        Ok(Counts {
+            tally: Tally {
+                taken: words[0],
+                skipped: words[1],
+                skipped_in_a_row: words[2],
+            },
+            steps: words[TALLY_WORDS..]
+                .iter()
+                .step_by(CLOCK_WORDS)
+                .copied()
+                .collect(),
+        })
+    }
+
+    fn set_counts(&mut self, Counts { tally, steps }: Counts) -> Result<()> {
+        assert_eq!(steps.len(), self.0.slots);
+        let clocks = steps.into_iter().flat_map(|steps| [steps, 0]);
+        let words = Vec::from_iter(
+            [tally.taken, tally.skipped, tally.skipped_in_a_row]
+                .into_iter()
+                .chain(clocks),
+        );
+        self.0.when_idle("restoring AdamW", || {
+            let stream = self.0.device.cuda_stream().cu_stream();
+            // SAFETY: these words end the memory, and they outlive the wait for the copy.
+            unsafe { result::memcpy_htod_async(self.0.tally(), &words, stream) }
+                .during("cuMemcpyHtoDAsync")
+        })
+    }
+
+    fn is_in_graph(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
+    }
 }

@@ -1,11 +1,12 @@
-//! The conversion between kinds, as a candle op.
+//! Conversions between dtypes, and between the typed kinds.
 
+pub(crate) mod cpu;
 #[cfg(feature = "cuda")]
-mod cuda;
+pub(crate) mod cuda;
 
 use candle_core::{DType, Storage, Tensor};
 
-use crate::dispatch::{self, Backward, Gradients, Op, kernel};
+use crate::dispatch::{self, Backward, Gradients, Op, as_recorded, kernel, runs_kernels};
 use crate::error::Result;
 
 const OP: &str = "cast";
@@ -39,9 +40,24 @@ impl Encoding {
         }
     }
 
+    fn of_narrow_float(dtype: DType) -> Option<Self> {
+        let all = [Self::F32, Self::F16, Self::BF16];
+        all.into_iter().find(|kind| kind.dtype() == dtype)
+    }
+
     /// Whether candle can sum gradients in it.
     fn has_gradients(self) -> bool {
         matches!(self, Self::F32 | Self::F64 | Self::F16 | Self::BF16)
+    }
+}
+
+/// `Tensor::to_dtype`, vectorised and on all cores where it can be.
+pub(crate) fn converted(tensor: &Tensor, dtype: DType) -> candle_core::Result<Tensor> {
+    match [tensor.dtype(), dtype].map(Encoding::of_narrow_float) {
+        [Some(from), Some(to)] if runs_kernels(tensor.device().location()) => {
+            cast(tensor, from, to)
+        }
+        _ => as_recorded(tensor).to_dtype(dtype),
     }
 }
 
@@ -77,13 +93,5 @@ impl Op for Cast {
 
     fn backward(&self, pass: Backward<()>) -> Result<Gradients> {
         Ok(vec![Some(cast(pass.grad, self.to, self.from)?)])
-    }
-}
-
-mod cpu {
-    use super::*;
-
-    pub(super) fn convert(_: &Cast, _: dispatch::View) -> Result<Storage> {
-        Err(crate::Error::unsupported(OP, "typed tensors live on a GPU"))
     }
 }

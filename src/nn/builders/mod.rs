@@ -1,0 +1,72 @@
+//! `VarBuilder`s that change what a stock model gets, with no change to its code.
+
+mod choice;
+mod emulate;
+mod lora;
+mod pin;
+mod seeded;
+mod variables;
+
+use candle_core::{DType, Device, Result, Shape, Tensor};
+use candle_nn::var_builder::SimpleBackend;
+use candle_nn::{Init, VarBuilder};
+
+pub(super) use choice::{Change, claim_changes, note_other_use};
+pub use emulate::emulate_weights;
+pub use lora::Lora;
+pub use pin::pin_precision;
+pub use seeded::{var_builder, var_builder_with};
+pub use variables::as_variables;
+
+/// A builder that passes each of `vb`'s tensors through `change`, with its full name.
+fn wrap<'a>(
+    vb: VarBuilder<'a>,
+    change: impl Fn(&str, Tensor) -> Result<Tensor> + Send + Sync + 'a,
+) -> VarBuilder<'a> {
+    let backend = Wrapper {
+        root: vb.root(),
+        change,
+    };
+    let wrapped = VarBuilder::from_backend(Box::new(backend), vb.dtype(), vb.device().clone());
+    match vb.prefix() {
+        prefix if prefix.is_empty() => wrapped,
+        prefix => wrapped.set_prefix(prefix),
+    }
+}
+
+struct Wrapper<'a, F> {
+    root: VarBuilder<'a>,
+    change: F,
+}
+
+impl<'a, F> Wrapper<'a, F> {
+    /// The model may have moved its builder to another device.
+    fn on(&self, device: &Device) -> VarBuilder<'a> {
+        self.root.clone().set_device(device.clone())
+    }
+}
+
+impl<F: Fn(&str, Tensor) -> Result<Tensor> + Send + Sync> SimpleBackend for Wrapper<'_, F> {
+    fn get(
+        &self,
+        shape: Shape,
+        name: &str,
+        init: Init,
+        dtype: DType,
+        device: &Device,
+    ) -> Result<Tensor> {
+        (self.change)(
+            name,
+            self.on(device)
+                .get_with_hints_dtype(shape, name, init, dtype)?,
+        )
+    }
+
+    fn get_unchecked(&self, name: &str, dtype: DType, device: &Device) -> Result<Tensor> {
+        (self.change)(name, self.on(device).get_unchecked_dtype(name, dtype)?)
+    }
+
+    fn contains_tensor(&self, name: &str) -> bool {
+        self.root.contains_tensor(name)
+    }
+}

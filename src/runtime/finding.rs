@@ -1,0 +1,50 @@
+//! Errors that only the values show, in the same words on every device.
+
+use crate::error::Error;
+
+/// `Finding` in `fault.cuh`.
+#[derive(Clone, Copy, Debug)]
+#[repr(u32)]
+pub(crate) enum Finding {
+    BadIndex = 1,
+    BadTarget,
+    SkippedSteps,
+    OtherOutput,
+}
+
+impl Finding {
+    #[cfg(feature = "cuda")]
+    pub(super) const ALL: [Self; 4] = [
+        Self::BadIndex,
+        Self::BadTarget,
+        Self::SkippedSteps,
+        Self::OtherOutput,
+    ];
+
+    pub(crate) const fn op(self) -> &'static str {
+        match self {
+            Self::BadIndex => "Embedding",
+            Self::BadTarget => "cross_entropy",
+            Self::SkippedSteps => "AdamW",
+            Self::OtherOutput => "recompute",
+        }
+    }
+
+    pub(crate) fn error(self, index: i64, count: usize) -> Error {
+        Error::argument(self.op(), self.describe(index, count))
+    }
+
+    pub(super) fn describe(self, index: i64, count: usize) -> String {
+        match self {
+            Self::BadIndex => format!("index {index} is out of range for a table of {count} rows"),
+            Self::BadTarget => format!("target {index} is out of range for {count} classes"),
+            Self::SkippedSteps => format!(
+                "{count} steps in a row were skipped because their gradients were not finite; look \
+                 for NaN in the data, lower the learning rate, or train in BF16 in place of F16"
+            ),
+            Self::OtherOutput => "the block gave another output the second time; it must keep no \
+                 state, and draw only from this crate's generators on the calling thread"
+                .into(),
+        }
+    }
+}
