@@ -22,6 +22,8 @@ NAME = "candle-accelerator-gpu"
 MAX_BYTES = 60_000_000
 SCRIPTS = [
     "on_gpu.py",
+    "lora_step.py",
+    "timed_steps.py",
     "training.py",
     "llama_step.py",
     "compare.py",

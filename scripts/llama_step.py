@@ -4,27 +4,17 @@
 It uses PyTorch's fused attention, norm and AdamW, and prints the same line of JSON.
 """
 
-import argparse
-import json
-import re
-import time
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+import timed_steps
+
 HEAD_SIZE = 64
 WEIGHTS_PER_LAYER = 9
 EPS = 1e-5
-
-
-def resident(field: str) -> int | None:
-    """A figure in bytes of the process's memory, which Linux keeps."""
-    status = Path("/proc/self/status")
-    found = re.search(rf"{field}:\s*(\d+)", status.read_text() if status.exists() else "")
-    return 1024 * int(found[1]) if found else None
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -61,43 +51,21 @@ def main() -> None:
     # Only this needs the package, and the peers' cases import the rest.
     from safetensors.torch import load_file
 
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("start", type=Path, help="what the benchmark wrote with --save")
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--steps", type=int, default=6)
+    parser = timed_steps.parser(__doc__)
     parser.add_argument("--compile", action="store_true")
     args = parser.parse_args()
-    torch.set_num_threads(args.threads)
-    # An optimiser's first step imports much of PyTorch, which is the interpreter's memory.
-    spare = torch.ones(1, requires_grad=True)
-    spare.grad = torch.ones(1)
-    torch.optim.AdamW([spare], fused=True).step()
-    before = resident("VmRSS")
 
-    start = load_file(args.start, args.device)
-    tokens = start.pop("tokens").clone()
-    weights = [start.pop(str(index)).clone().requires_grad_() for index in range(len(start))]
-    pairs = torch.arange(HEAD_SIZE // 2) / (HEAD_SIZE // 2)
-    angles = torch.outer(torch.arange(tokens.shape[1] - 1.0), 1e4**-pairs)
-    cos, sin = angles.cos().to(weights[0]), angles.sin().to(weights[0])
-    optimiser = torch.optim.AdamW(weights, fused=True)
-    forward: Callable[..., Tensor] = torch.compile(loss_of) if args.compile else loss_of
+    def build() -> tuple[list[Tensor], Callable[[], Tensor]]:
+        start = load_file(args.start / "start.safetensors", args.device)
+        tokens = start.pop("tokens").clone()
+        weights = [start.pop(str(index)).clone().requires_grad_() for index in range(len(start))]
+        pairs = torch.arange(HEAD_SIZE // 2) / (HEAD_SIZE // 2)
+        angles = torch.outer(torch.arange(tokens.shape[1] - 1.0), 1e4**-pairs)
+        cos, sin = angles.cos().to(weights[0]), angles.sin().to(weights[0])
+        forward: Callable[..., Tensor] = torch.compile(loss_of) if args.compile else loss_of
+        return weights, lambda: forward(weights, tokens, cos, sin)
 
-    seconds, losses = [], []
-    for _ in range(args.steps):
-        started = time.perf_counter()
-        loss = forward(weights, tokens, cos, sin)
-        torch.autograd.backward(loss)
-        optimiser.step()
-        optimiser.zero_grad()
-        losses.append(loss.item())
-        seconds.append(time.perf_counter() - started)
-    highest = resident("VmHWM")
-    peak = highest - before if highest and before else None
-    if args.device != "cpu":
-        peak = torch.cuda.max_memory_allocated()
-    print(json.dumps({"seconds": seconds, "losses": losses, "peak": peak}))
+    timed_steps.run(args, build, 1e-3)
 
 
 if __name__ == "__main__":

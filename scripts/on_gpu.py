@@ -181,7 +181,8 @@ class Target:
 
     def training_step(self, deadline: float) -> Section:
         benches = {path.name: path for path in executables("benches")}
-        races = training.races(benches, "cuda", [compare.cores()], self.bench_filter)
+        # The LoRA step needs a download, so it runs only if it is asked for.
+        races = training.races(benches, "cuda", [compare.cores()], self.bench_filter or "llama")
         if not races:
             return Section("skipped: it is not in this bundle, or not selected")
         for done, race in enumerate(races):

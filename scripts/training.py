@@ -1,4 +1,4 @@
-"""One whole training step of a small Llama, beside PyTorch's from the same weights."""
+"""Whole training steps beside PyTorch's from the same weights: of a small Llama, and of LoRA."""
 
 import json
 import re
@@ -13,17 +13,26 @@ import processes
 from results import duration, figure, place, table, text
 
 BENCHES = ("training", "training_system")
-TOKENS = 2048
+PRETRAINED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The machine's speed drifts, so the contenders take turns.
 ROUNDS = 3
 # The first steps fault memory in, load kernels or compile.
 WARM_UP = 2
 STEPS = 6
-LOSS_TOLERANCE = {"f32": 1e-4, "bf16": 3e-2}
+LOSS_TOLERANCE = {"f32": 1e-4, "bf16": 3e-2, "autocast": 3e-2}
 OURS = "fused model"
 EAGER = ("PyTorch eager", "PyTorch eager, glibc keeping memory")
-# Our speed is at least the first times eager PyTorch's, in at most the second times its memory.
-TARGETS = (1.15, 0.7)
+# Each case's title, tokens and dtypes. With autocast, the tensors are F32 and the products BF16.
+CASES = {
+    "llama_step": ("Training step", 2048, ["f32", "bf16", "autocast"]),
+    "lora_step": ("LoRA step on SmolLM2-135M", 64, ["f32", "bf16"]),
+}
+# On a CPU, as multiples of eager PyTorch's figures.
+TARGETS = {
+    ("llama_step", "f32"): "a speed of 1.15 (1.6 on AMD with AVX-512), in 0.7 of the memory",
+    ("llama_step", "bf16"): "a speed of 1, where the CPU has BF16 instructions",
+    ("lora_step", "f32"): "a speed of 1.3, in no more memory",
+}
 
 
 @dataclass
@@ -54,6 +63,7 @@ class Contender:
 class Race:
     benches: Mapping[str, Path]
     """The executables of `BENCHES`."""
+    case: str
     device: str
     dtype: str
     threads: int
@@ -63,42 +73,46 @@ class Race:
 
     def run(self, deadline: float) -> None:
         with tempfile.TemporaryDirectory() as folder:
-            start = Path(folder, "start.safetensors")
-            self.contenders = self._contenders(start)
+            self.contenders = self._contenders(folder, deadline)
             ours = self.contenders[0]
-            processes.run([*ours.command, f"--save={start}", "--steps=0"], deadline, ours.env)
+            processes.run([*ours.command, f"--save={folder}", "--steps=0"], deadline, ours.env)
             for _ in range(ROUNDS):
                 for contender in self.contenders:
                     if contender.failure is None:
                         print(f"{self.title()}: {contender.label}", file=sys.stderr)
                         contender.run(deadline)
 
-    def _contenders(self, start: Path) -> list[Contender]:
+    def _contenders(self, start: str, deadline: float) -> list[Contender]:
         own = {**self.env, "RAYON_NUM_THREADS": str(self.threads)}
-        settings = [f"--device={self.device}", f"--dtype={self.dtype}"]
+        autocast, is_lora = self.dtype == "autocast", self.case == "lora_step"
+        shared = [f"--device={self.device}", *["--autocast"] * autocast]
+        dtype = f"--dtype={'f32' if autocast else self.dtype}"
+        script = str(Path(__file__).with_name(f"{self.case}.py"))
+        torch = [sys.executable, script, start, *shared, f"--threads={self.threads}"]
+        settings = [*shared, dtype]
+        if is_lora:
+            model = pretrained(deadline)
+            settings.append(f"--lora={model}")
+            torch += [f"--model={model}", dtype]
         caching, system = ([str(self.benches[name]), *settings] for name in BENCHES)
-        script = Path(__file__).with_name("llama_step.py")
-        torch = [
-            sys.executable,
-            str(script),
-            str(start),
-            settings[0],
-            f"--threads={self.threads}",
-        ]
         on_cpu = self.device == "cpu"
+        # On a CPU, candle-nn takes minutes in BF16, and so does compiling.
+        is_main = not is_lora and not autocast and (self.dtype == "f32" or not on_cpu)
+        changed, stock = ([*caching, f"--variant={name}"] for name in ["changed-line", "stock"])
         rows = [
             (OURS, caching, own, True),
-            ("fused model, system allocator", system, own, on_cpu),
+            ("fused model, system allocator", system, own, on_cpu and is_main),
             (EAGER[0], torch, {}, True),
             (EAGER[1], torch, processes.STEADY_HEAP, on_cpu),
-            ("stock model with the changed line", [*caching, "--variant=changed-line"], own, True),
-            ("stock model on candle-nn", [*caching, "--variant=stock"], own, True),
-            ("PyTorch compiled", [*torch, "--compile"], processes.STEADY_HEAP, True),
+            ("stock model with the changed line", changed, own, is_main),
+            ("stock model on candle-nn", stock, own, is_main),
+            ("PyTorch compiled", [*torch, "--compile"], processes.STEADY_HEAP, is_main),
         ]
         return [Contender(label, command, env) for label, command, env, runs in rows if runs]
 
     def title(self) -> str:
-        return f"Training step, {self.dtype.upper()}, {place(self.device, self.threads)}"
+        dtype = "autocast to BF16" if self.dtype == "autocast" else self.dtype.upper()
+        return f"{CASES[self.case][0]}, {dtype}, {place(self.device, self.threads)}"
 
     def finished(self) -> dict[str, Contender]:
         return {contender.label: contender for contender in self.contenders if contender.seconds}
@@ -124,10 +138,10 @@ class Race:
             for contender in finished.values()
         ]
         header = ["", "step", "speed", "peak memory", "memory", f"loss at step {STEPS}"]
+        target = TARGETS.get((self.case, self.dtype)) if self.device == "cpu" else None
         notes = [
             "*Speed* and *memory* are multiples of the best of eager PyTorch."
-            + f" The fused model's targets are {TARGETS[0]} and {TARGETS[1]}."
-            * (self.device == "cpu"),
+            + f" The fused model's target is {target}." * bool(target),
             *["**The losses differ.**"] * self.disagrees(),
             *(
                 f"Not measured: {contender.label}: {text(contender.failure)}"
@@ -138,14 +152,26 @@ class Race:
         return "\n\n".join([f"{heading} {self.title()}", table(header, rows), *notes]) + "\n"
 
 
+def pretrained(deadline: float) -> str:
+    """The folder of `PRETRAINED`, which is fetched once. If that fails, so does each contender."""
+    fetch = (
+        "import pathlib, sys, huggingface_hub as hub\n"
+        "files = [hub.hf_hub_download(sys.argv[1], name) for name in sys.argv[2:]]\n"
+        "print(pathlib.Path(files[0]).parent)"
+    )
+    command = [sys.executable, "-c", fetch, PRETRAINED, "config.json", "model.safetensors"]
+    return processes.run(command, deadline).stdout.strip() or PRETRAINED
+
+
 def races(
     benches: Mapping[str, Path], device: str, threads: Sequence[int], pattern: str | None = None
 ) -> list[Race]:
-    """Those that match, if the benchmark was built. A CPU takes BF16 only when it is asked for."""
-    dtypes = [
-        dtype
-        for dtype in ("bf16", "f32")
-        if re.search(pattern or "f32|cuda", f"llama_step/{device}/{dtype}/{TOKENS}")
+    """Those that match, if the benchmark was built."""
+    return [
+        Race(benches, case, device, dtype, count)
+        for case, (_, tokens, dtypes) in CASES.items()
+        for dtype in dtypes
+        for count in threads
+        if re.search(pattern or "", f"{case}/{device}/{dtype}/{tokens}")
+        if all(name in benches for name in BENCHES)
     ]
-    built = all(name in benches for name in BENCHES)
-    return [Race(benches, device, dtype, count) for dtype in dtypes for count in threads if built]

@@ -107,3 +107,7 @@ pub use tensor::{arange, full, ones, rand, randn, tensor, zeros};
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/training.md")]
+struct Training;

@@ -1,19 +1,18 @@
-//! What each narrow format costs a language model, with candle-transformers' Llama unchanged.
+//! What each narrow format costs a language model.
 //!
 //! ```text
 //! cargo run --release --example llm_fp8 -- README.md
 //! cargo run --release --example llm_fp8 -- --prompt "The capital of France is" --save smol-fp8
 //! ```
 
-mod config;
-mod hub;
+#[path = "../llm/mod.rs"]
+mod llm;
 mod model;
-mod progress;
 mod run;
 mod scheme;
 
 use std::num::NonZeroUsize;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use candle_accelerator as accel;
@@ -21,18 +20,18 @@ use candle_core::DType;
 use clap::Parser;
 use indicatif::HumanBytes;
 
-use hub::Hub;
+use llm::pretrained::{DEFAULT_MODEL, Pretrained};
 use model::Model;
 use scheme::Scheme;
 
-/// Compares narrow formats on a Llama model, generates with one, or saves the model in it.
+/// Compares narrow formats on a Llama or a Qwen, generates with one, or saves the model in it.
 #[derive(Parser)]
 struct Args {
     /// A UTF-8 file to measure perplexity on
     #[arg(required_unless_present_any = ["prompt", "save"])]
     text: Option<PathBuf>,
     /// A name on the Hugging Face Hub, or a folder
-    #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
+    #[arg(long, default_value = DEFAULT_MODEL)]
     model: String,
     /// The rows of the table: `original` or FORMAT:SCALING
     #[arg(
@@ -62,7 +61,7 @@ struct Args {
     /// Such as cpu or cuda:1 [default: the GPU if there is one]
     #[arg(long)]
     device: Option<String>,
-    /// The dtype that the model runs in; the CPU has no bf16 product
+    /// The dtype that the model runs in
     #[arg(long, default_value = "f32", value_parser = ["f32", "bf16", "f16"])]
     dtype: String,
 }
@@ -70,7 +69,7 @@ struct Args {
 fn main() -> Result<()> {
     let args = Args::parse();
     // What can fail at once does so before the download.
-    let text = args.text.as_deref().map(run::read_text).transpose()?;
+    let text = args.text.as_deref().map(llm::text::read).transpose()?;
     if let Some(target) = &args.save {
         ensure!(!target.exists(), "{} already exists", target.display());
     }
@@ -80,11 +79,7 @@ fn main() -> Result<()> {
         .map_or_else(accel::detect_default_device, accel::device)?;
     let dtype: DType = args.dtype.parse()?;
 
-    let folder = match Path::new(&args.model) {
-        folder if folder.is_dir() => folder.to_owned(),
-        _ => Hub::from_env()?.fetch(&args.model)?,
-    };
-    let model = Model::open(&folder, dtype, &device)?;
+    let model = Model::new(Pretrained::find(&args.model)?, dtype, &device);
 
     if let Some(text) = text {
         compare(&model, &text, &args)?;
@@ -104,7 +99,7 @@ fn main() -> Result<()> {
 }
 
 fn compare(model: &Model, text: &str, args: &Args) -> Result<()> {
-    let mut tokens = model.tokens(text)?;
+    let mut tokens = model.source.tokens(text.trim_start(), true)?;
     let all = tokens.len();
     tokens.truncate(args.max_tokens.get());
     println!(

@@ -8,6 +8,7 @@
 
 mod corpus;
 mod model;
+#[path = "../llm/plot.rs"]
 mod plot;
 
 use std::fs;
@@ -16,6 +17,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use candle_accelerator::distributed::{Communicator, Reduction};
+use candle_accelerator::nn::optim::Schedule;
 use candle_accelerator::nn::{self, AdamW, Optimizer, VarMap};
 use candle_accelerator::random::{self, Generator};
 use candle_accelerator::{self as accel, Timer, cuda};
@@ -110,7 +112,8 @@ fn main() -> Result<()> {
     }
     println!("loss {:.4}", losses[losses.len() - 1]);
     if let Some(path) = &args.plot {
-        fs::write(path, plot::loss_curve(&losses)?)
+        let curve = ("training", (1..).zip(losses).collect());
+        fs::write(path, plot::loss_curves("character", &[curve])?)
             .with_context(|| format!("cannot write {}", path.display()))?;
     }
     Ok(())
@@ -134,6 +137,7 @@ fn train(
     let weight = (share.len() * ranks) as f64 / BATCH as f64;
 
     let steps = args.steps.get();
+    let schedule = Schedule::linear(LEARNING_RATE, steps as u64 / 20, steps as u64 + 1);
     let progress = match rank {
         0 => ProgressBar::new(steps as u64),
         _ => ProgressBar::hidden(),
@@ -148,7 +152,7 @@ fn train(
         let loss = (model.loss(&inputs, &targets)? * weight)?;
         let mut grads = loss.backward()?;
         world.average_gradients(variables, &mut grads)?;
-        optimiser.set_learning_rate(LEARNING_RATE * warm_up_and_decay(step, steps));
+        optimiser.set_learning_rate(schedule.rate(step as u64));
         optimiser.step(&grads)?;
 
         let loss = world.all_reduce(&loss.detach(), Reduction::Mean)?;
@@ -164,12 +168,6 @@ fn train(
     }
     progress.finish_and_clear();
     Ok(losses)
-}
-
-/// Rises over the first twentieth of the run, and falls in a straight line to its end.
-fn warm_up_and_decay(step: usize, steps: usize) -> f64 {
-    let rising = 20.0 * step as f64 / steps as f64;
-    rising.min(1.0 - (step - 1) as f64 / steps as f64)
 }
 
 /// The start of the text, as the model continues it.

@@ -97,9 +97,11 @@ pub fn recompute_many(
 
 /// Each tracked input as a variable of its own, at which the block's graph ends.
 fn as_variables(inputs: &[Tensor]) -> candle_core::Result<Vec<Tensor>> {
-    let stand_in = |input: &Tensor| match wants_gradient(input) {
-        true => Var::from_tensor(&input.detach()).map(Var::into_inner),
-        false => Ok(input.clone()),
+    let stand_in = |input: &Tensor| match input.elem_count() {
+        _ if !wants_gradient(input) => Ok(input.clone()),
+        // candle cannot copy an empty tensor on a GPU.
+        0 => Var::zeros(input.shape(), input.dtype(), input.device()).map(Var::into_inner),
+        _ => Var::from_tensor(&input.detach()).map(Var::into_inner),
     };
     inputs.iter().map(stand_in).collect()
 }

@@ -11,22 +11,6 @@ use candle_nn::Optimizer;
 
 use crate::support::*;
 
-type Outputs = candle_core::Result<Vec<Tensor>>;
-
-fn graph<S, F: FnMut(&mut S, &[Tensor]) -> Outputs>(
-    device: &Device,
-    state: S,
-    step: F,
-) -> Graph<S, F> {
-    // SAFETY: each test is alone on its GPU, and keeps what its step uses alive.
-    unsafe { Graph::capture(device, state, step) }.unwrap()
-}
-
-fn on_cpu_and_gpu(test: fn(&Device) -> Result<()>) {
-    Process::new().run(|| test(&Device::Cpu));
-    Process::with_gpus(1).run(|| test(&accel::device(0)?));
-}
-
 fn batch(index: usize) -> candle_core::Result<Tensor> {
     (accel::arange(0f32, 24.)? + index as f64)?
         .sin()?

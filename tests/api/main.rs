@@ -3,11 +3,11 @@
 #[macro_use]
 mod support;
 
-mod adamw;
 mod attention;
 mod backend;
 mod distributed;
 mod drills;
+mod examples;
 mod fp8;
 mod fp8_checkpoint;
 mod fp8_linear;
@@ -20,9 +20,8 @@ mod ops;
 mod platform;
 mod published_checkpoints;
 mod random;
-mod resume;
 mod scopes;
-mod stock_models;
 mod timer;
+mod training;
 mod transfer;
 mod typed;

@@ -1,34 +1,43 @@
 //! Holds models of candle-transformers, unchanged, to PyTorch's outputs and gradients.
 //!
-//! Each argument is a folder of `tests/reference/models`. It runs on the detected device.
+//! Each argument is a folder of `tests/reference/models`. One that has an `adapter` is also checked
+//! with that, against peft. It runs on the detected device.
 
 use std::collections::HashMap;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
-use candle_accelerator::candle_core::{DType, Device, Tensor, Var, safetensors};
-use candle_accelerator::nn::VarBuilder;
+use anyhow::{Context, Result, ensure};
+use candle_accelerator::candle_core::{
+    DType, Device, Error, Result as CandleResult, Tensor, safetensors,
+};
+use candle_accelerator::nn::{self, Fp8Checkpoint, Lora, VarBuilder, VarMap};
 use candle_transformers::models::{bert, llama, qwen3};
 
 type Tensors = HashMap<String, Tensor>;
 
-fn output(family: &str, config: &str, vb: VarBuilder, inputs: &Tensors) -> Result<Tensor> {
+fn output(family: &str, config: &str, vb: VarBuilder, inputs: &Tensors) -> CandleResult<Tensor> {
     let ids = inputs["input_ids"].to_dtype(DType::U32)?;
     Ok(match family {
         "llama" => {
-            let config = serde_json::from_str::<llama::LlamaConfig>(config)?.into_config(false);
+            let config = serde_json::from_str::<llama::LlamaConfig>(config)
+                .map_err(Error::wrap)?
+                .into_config(false);
             let mut cache = llama::Cache::new(false, DType::F32, &config, vb.device())?;
             llama::Llama::load(vb, &config)?.forward(&ids, 0, &mut cache)?
         }
         "qwen3" => {
-            let mut model = qwen3::ModelForCausalLM::new(&serde_json::from_str(config)?, vb)?;
+            let mut model = qwen3::ModelForCausalLM::new(
+                &serde_json::from_str(config).map_err(Error::wrap)?,
+                vb,
+            )?;
             model.forward(&ids, 0)?.squeeze(1)?
         }
         "bert" => {
-            let model = bert::BertModel::load(vb, &serde_json::from_str(config)?)?;
+            let model =
+                bert::BertModel::load(vb, &serde_json::from_str(config).map_err(Error::wrap)?)?;
             model.forward(&ids, &ids.zeros_like()?, Some(&inputs["attention_mask"]))?
         }
-        other => bail!("no model is called {other:?}"),
+        other => return Err(Error::msg(format!("no model is called {other:?}"))),
     })
 }
 
@@ -42,20 +51,34 @@ fn agrees(got: &Tensor, expected: &Tensor, share: f64, floor: f64) -> Result<boo
 }
 
 /// Gives the names of the weights whose gradients are wrong or missing.
-fn check(folder: &Path, device: &Device) -> Result<Vec<String>> {
-    let expected = safetensors::load(folder.join("expected.safetensors"), device)?;
-    let mut weights = safetensors::load(folder.join("model.safetensors"), device)?;
-    for weight in weights.values_mut() {
-        *weight = Var::from_tensor(weight)?.into_inner();
-    }
+fn check(folder: &Path, adapted: bool, device: &Device) -> Result<Vec<String>> {
+    let mut expected = safetensors::load(folder.join("expected.safetensors"), device)?;
+    let vb = Fp8Checkpoint::open(folder)?.var_builder(DType::F32, device);
     let config = std::fs::read_to_string(folder.join("config.json"))?;
     let family = folder.file_name().unwrap_or_default().to_string_lossy();
-    let output = output(
-        &family,
-        &config,
-        VarBuilder::from_tensors(weights.clone(), DType::F32, device),
-        &expected,
-    )?;
+    let run = |vb: VarBuilder| output(&family, &config, vb, &expected);
+    let (folder, variables) = (folder.to_owned(), VarMap::new());
+    let (output, variables, folder) = if adapted {
+        let folder = folder.join("adapter");
+        let lora = Lora::load(&folder, device)?;
+        let output = lora.attach(vb, run)?;
+        expected.extend(safetensors::load(
+            folder.join("expected.safetensors"),
+            device,
+        )?);
+        (output, lora.variables().clone(), folder)
+    } else {
+        (
+            run(nn::as_variables(vb, &variables, |_| true))?,
+            variables,
+            folder,
+        )
+    };
+    let weights = variables
+        .data()
+        .lock()
+        .expect("no thread has panicked")
+        .clone();
     ensure!(
         agrees(&output, &expected["output"], 1e-4, 0.0)?,
         "the output differs"
@@ -90,7 +113,11 @@ fn main() -> Result<()> {
     ensure!(!folders.is_empty(), "name at least one model's folder");
     let mut wrong = Vec::new();
     for folder in folders {
-        wrong.extend(check(folder.as_ref(), &device).context(folder)?);
+        let path = Path::new(&folder);
+        wrong.extend(check(path, false, &device).context(folder.clone())?);
+        if path.join("adapter").exists() {
+            wrong.extend(check(path, true, &device).context(folder)?);
+        }
     }
     ensure!(wrong.is_empty(), "wrong or missing gradients: {wrong:?}");
     Ok(())

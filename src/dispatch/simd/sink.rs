@@ -17,13 +17,17 @@ pub(crate) fn collect<T: Copy + Send>(
     collect_after(len, granule, || (), |(), start, sink| body(start, sink))
 }
 
-/// As [`collect`], with what `prepare` gives. That runs on this thread, once nothing can fail.
+/// As [`collect`], with what `prepare` gives. That runs on this thread, once nothing can fail,
+/// and only if there is something to fill.
 pub(crate) fn collect_after<T: Copy + Send, P: Copy + Sync>(
     len: usize,
     granule: usize,
     prepare: impl FnOnce() -> P,
     body: impl Fn(P, usize, &mut Sink<T>) + Sync,
 ) -> Result<Vec<T>> {
+    if len == 0 {
+        return Ok(Vec::new());
+    }
     let mut values = allocate(len)?;
     let prepared = prepare();
     for_each_chunk(
@@ -162,10 +166,6 @@ impl<'a, T: Copy> Sink<'a, T> {
 impl<T: Float> Sink<'_, T> {
     /// Appends `value` of each column of some rows of one length, which it gets and gives in F32.
     #[inline(always)]
-    #[expect(
-        clippy::needless_range_loop,
-        reason = "plain loops vectorise most reliably"
-    )]
     pub(crate) fn combine<const N: usize>(
         &mut self,
         mut rows: [&[T]; N],

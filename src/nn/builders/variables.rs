@@ -32,11 +32,15 @@ pub fn as_variables<'a>(
 ) -> VarBuilder<'a> {
     let variables = variables.clone();
     super::wrap(vb, move |name, tensor| {
-        let tensor = tensor.detach();
         if !tensor.dtype().is_float() || !select(name) {
-            return Ok(tensor);
+            // Any other tracked tensor stands for a layer with an adapter.
+            return Ok(if tensor.is_variable() {
+                tensor.detach()
+            } else {
+                tensor
+            });
         }
-        let new = Var::from_tensor(&tensor)?;
+        let new = Var::from_tensor(&tensor.detach())?;
         let mut all = variables
             .data()
             .lock()

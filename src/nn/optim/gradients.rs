@@ -72,6 +72,15 @@ pub fn missing_gradients(variables: &VarMap, gradients: &GradStore) -> Vec<Strin
         .collect()
 }
 
+/// The variables in order of name. `VarMap::all_vars` has another order in each process, which can
+/// change the last bit of a norm.
+pub fn sorted_vars(variables: &VarMap) -> Vec<Var> {
+    crate::nn::by_name(variables)
+        .into_iter()
+        .map(|(_, var)| var)
+        .collect()
+}
+
 /// The floats, each once: a tied weight may be listed twice.
 pub(super) fn trainable(mut vars: Vec<Var>) -> Vec<Var> {
     let mut seen = HashSet::new();

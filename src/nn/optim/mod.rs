@@ -8,5 +8,5 @@ mod schedule;
 pub use accumulator::Accumulator;
 pub use adamw::AdamW;
 pub use candle_nn::optim::{Optimizer, ParamsAdamW, SGD};
-pub use gradients::{clip_grad_norm, missing_gradients};
+pub use gradients::{clip_grad_norm, missing_gradients, sorted_vars};
 pub use schedule::Schedule;

@@ -1,7 +1,8 @@
 //! Products on the CPU. The result is cut into tiles, each of which one thread gives to `gemm`.
 
 use std::borrow::Cow;
-use std::ops::Range;
+use std::mem::MaybeUninit;
+use std::ops::{Range, RangeInclusive};
 
 use candle_core::{DType, Layout, Storage};
 
@@ -14,7 +15,10 @@ use crate::error::Result;
 const PARALLEL_FROM: usize = 1 << 18;
 /// The sides of a tile of 16-bit operands, which are widened a block at a time.
 const NARROW_SIDE: usize = 384;
-const NARROW_DEPTH: usize = 256;
+pub(super) const NARROW_DEPTH: usize = 256;
+/// With so few rows, rearranging a large `b` would take as long as the sums. The kernels read their
+/// left operand as it lies, so such a product is found as `(bᵀ aᵀ)ᵀ`.
+const FEW_ROWS: RangeInclusive<usize> = 16..=64;
 
 #[derive(Clone)]
 pub(in crate::ops) struct Matrix<'a, T: Float> {
@@ -84,7 +88,13 @@ impl<'a, T: Float> Matrix<'a, T> {
         (0..count).map(move |line| &self.values[line * pitch..][..len])
     }
 
-    fn widened<'b>(&self, buffer: &'b mut Vec<f32>) -> Matrix<'b, f32> {
+    fn widened<'b>(&'b self, buffer: &'b mut Vec<f32>) -> Matrix<'b, f32> {
+        if let Some(values) = T::as_slice_of(&self.values) {
+            return Matrix {
+                values: values.into(),
+                layout: self.layout,
+            };
+        }
         let MatrixLayout {
             rows,
             cols,
@@ -199,7 +209,8 @@ unsafe fn multiply<T: Float, Out: Float>(
     let ([rows, depth], cols) = ([a.layout.rows, a.layout.cols], b.layout.cols);
     assert_eq!(depth, b.layout.rows);
     let worthwhile = (rows * cols).saturating_mul(depth) >= PARALLEL_FROM;
-    let in_place = (T::DTYPE, Out::DTYPE) == (DType::F32, DType::F32) && depth > 0;
+    let turned = FEW_ROWS.contains(&rows) && cols.min(depth) >= 2 * GRAIN;
+    let in_place = (T::DTYPE, Out::DTYPE) == (DType::F32, DType::F32) && depth > 0 && !turned;
     let threads = if worthwhile { simd::threads() } else { 1 };
     let [down, across] = parts(
         [rows, cols],
@@ -227,7 +238,8 @@ unsafe fn multiply<T: Float, Out: Float>(
         unsafe {
             match in_place {
                 true => tile.fill_in_place(start, &a, &b),
-                false => tile.fill_through_sums(start, &a, &b),
+                false if turned => tile.store(start, &transposed(&sums_of(&b.t(), &a.t()), rows)),
+                false => tile.store(start, &sums_of(&a, &b)),
             }
         }
     });
@@ -297,34 +309,72 @@ impl<Out: Float> Tile<Out> {
 
     /// # Safety
     /// As for [`multiply`].
-    unsafe fn fill_through_sums<T: Float>(&self, start: Start<Out>, a: &Matrix<T>, b: &Matrix<T>) {
-        let (rows, cols) = (self.rows.len(), self.cols.len());
-        let mut sums = vec![0.0; rows * cols];
-        let mut buffers = (Vec::new(), Vec::new());
-        for depth in simd::split(0..a.layout.cols, NARROW_DEPTH) {
-            let (a, b) = (a.block(0..rows, depth.clone()), b.block(depth, 0..cols));
-            #[cfg(target_arch = "x86_64")]
-            if super::bf16::add_product(&mut sums, &a, &b) {
-                continue;
+    unsafe fn store(&self, start: Start<Out>, sums: &[f32]) {
+        vectorised!(
+            for (row, sums) in sums.chunks_exact(self.cols.len()).enumerate() {
+                let first = self
+                    .first
+                    .wrapping_add(row * self.pitch)
+                    .cast::<MaybeUninit<Out>>();
+                // SAFETY: the row is in the tile.
+                let targets = unsafe { std::slice::from_raw_parts_mut(first, sums.len()) };
+                let pairs = targets.iter_mut().zip(sums);
+                match start {
+                    Start::Zero => {
+                        for (target, &sum) in pairs {
+                            target.write(Out::narrow(sum));
+                        }
+                    }
+                    Start::Bias(bias) => {
+                        for ((target, sum), bias) in pairs.zip(bias) {
+                            target.write(Out::narrow(bias.widen() + sum));
+                        }
+                    }
+                    Start::Present => {
+                        for (target, sum) in pairs {
+                            // SAFETY: from this start the result is initialised.
+                            target
+                                .write(Out::narrow(unsafe { target.assume_init() }.widen() + sum));
+                        }
+                    }
+                }
             }
-            let (a, b) = (a.widened(&mut buffers.0), b.widened(&mut buffers.1));
-            // SAFETY: `sums` holds the whole product.
-            unsafe { gemm(sums.as_mut_ptr(), cols, true, &a, &b) };
-        }
-        vectorised!(for (row, sums) in sums.chunks_exact(cols).enumerate() {
-            let target = self.first.wrapping_add(row * self.pitch);
-            for (col, sum) in sums.iter().enumerate() {
-                let start = match start {
-                    Start::Zero => 0.0,
-                    Start::Bias(bias) => bias[col].widen(),
-                    // SAFETY: the element is in the tile, and from this start it is initialised.
-                    Start::Present => unsafe { target.add(col).read() }.widen(),
-                };
-                // SAFETY: the element is in the tile.
-                unsafe { target.add(col).write(Out::narrow(start + sum)) };
-            }
-        });
+        );
     }
+}
+
+/// `a b` in F32.
+fn sums_of<T: Float>(a: &Matrix<T>, b: &Matrix<T>) -> Vec<f32> {
+    let (rows, cols) = (a.layout.rows, b.layout.cols);
+    let mut sums = vec![0.0; rows * cols];
+    let mut buffers = (Vec::new(), Vec::new());
+    #[cfg(target_arch = "x86_64")]
+    let mut packed = super::bf16::Packed::default();
+    for depth in simd::split(0..a.layout.cols, NARROW_DEPTH) {
+        let (a, b) = (a.block(0..rows, depth.clone()), b.block(depth, 0..cols));
+        #[cfg(target_arch = "x86_64")]
+        if super::bf16::add_product(&mut sums, &a, &b, &mut packed) {
+            continue;
+        }
+        let (a, b) = (a.widened(&mut buffers.0), b.widened(&mut buffers.1));
+        // SAFETY: `sums` holds the whole product.
+        unsafe { gemm(sums.as_mut_ptr(), cols, true, &a, &b) };
+    }
+    sums
+}
+
+/// A matrix with rows of `width`, by columns.
+fn transposed(values: &[f32], width: usize) -> Vec<f32> {
+    const BAND: usize = 16;
+    let (height, mut turned) = (values.len() / width, vec![0.0; values.len()]);
+    for (band, top) in values.chunks(BAND * width).zip((0..).step_by(BAND)) {
+        for (col, column) in turned.chunks_exact_mut(height).enumerate() {
+            for (target, row) in column[top..].iter_mut().zip(band.chunks_exact(width)) {
+                *target = row[col];
+            }
+        }
+    }
+    turned
 }
 
 /// # Safety

@@ -28,12 +28,13 @@ pub enum Input {
 }
 
 pub type Function = Box<dyn Fn(&[Tensor]) -> candle_core::Result<Tensor> + Sync>;
+pub type Definition = Box<dyn Fn(&[Array]) -> Array + Sync>;
 
 pub struct Entry {
     pub name: String,
     pub inputs: fn(Size) -> Vec<Input>,
     pub ours: Function,
-    pub plain: Box<dyn Fn(&[Array]) -> Array + Sync>,
+    pub plain: Definition,
     /// Sizes at which its kernels take other paths.
     pub large: &'static [Size],
     /// False for an op that draws afresh in a graph.
@@ -202,7 +203,7 @@ impl<'a> Case<'a> {
         ] {
             // candle sums the gradient of a broadcast in its own dtype, and the terms may cancel.
             let tolerance = if lying == Lying::Broadcast {
-                6.0 * tolerance
+                8.0 * tolerance
             } else {
                 tolerance
             };

@@ -57,6 +57,16 @@ fn layers() -> Vec<Entry> {
     let seeded_dropout = |x: &Tensor| Generator::new(5).dropout(x, 0.5);
     vec![
         entry(
+            "a recomputed Linear",
+            |[a, b, w]| vec![Floats(vec![a, b, w]), Floats(vec![3, w])],
+            |x| {
+                nn::recompute_many(&[&x[0], &x[1]], |x| {
+                    Linear::new(x[1].clone(), None).forward(&x[0])
+                })
+            },
+            |x| plain::linear(&x[0], &x[1], None),
+        ),
+        entry(
             "Linear",
             |[a, b, w]| {
                 vec![
@@ -146,7 +156,8 @@ fn layers() -> Vec<Entry> {
 }
 
 fn activations() -> Vec<Entry> {
-    let curves: [(Activation, fn(f64) -> f64); 14] = [
+    type Curve = fn(f64) -> f64;
+    let curves: [(Activation, Curve); 14] = [
         (Activation::Gelu, plain::gelu),
         (Activation::NewGelu, plain::gelu_tanh),
         (Activation::GeluPytorchTanh, plain::gelu_tanh),

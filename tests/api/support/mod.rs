@@ -2,6 +2,7 @@
 
 pub mod allocations;
 mod compare;
+mod graphs;
 mod process;
 pub mod sim;
 
@@ -12,6 +13,7 @@ use candle_accelerator as accel;
 use candle_core::Device;
 
 pub use compare::*;
+pub use graphs::{Outputs, graph, on_cpu_and_gpu};
 pub use process::Process;
 
 /// Turns each `fn name(&Device) -> Result<()>` into the tests `name::cpu` and `name::gpu`.

@@ -12,6 +12,13 @@ use ureq::tls::{RootCerts, TlsConfig};
 
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
+/// What a model may have besides its configuration, tokenizer and weights.
+pub const EXTRAS: [&str; 4] = [
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "generation_config.json",
+    "chat_template.jinja",
+];
 
 pub struct Hub {
     pub endpoint: String,
@@ -39,20 +46,8 @@ impl Hub {
     /// The folder with the model's configuration, tokenizer and weights. What is already there is
     /// not fetched again.
     pub fn fetch(&self, name: &str) -> Result<PathBuf> {
-        ensure!(
-            name.split('/').count() <= 2 && name.split('/').all(is_plain_name),
-            "{name:?} is neither a folder nor a model name such as HuggingFaceTB/SmolLM2-135M-Instruct"
-        );
-        let folder = self.cache.join(name.replace('/', "--"));
-        let agent = agent();
-        let fetch = |file: &str| {
-            let url = format!(
-                "{}/{name}/resolve/main/{file}",
-                self.endpoint.trim_end_matches('/')
-            );
-            self.download(&agent, &url, &folder, file)
-                .with_context(|| format!("fetching {url}"))
-        };
+        let (folder, agent) = (self.folder(name)?, agent());
+        let fetch = |file: &str| self.download(&agent, name, file);
         let require = |file: &str| -> Result<()> {
             ensure!(
                 fetch(file)?,
@@ -72,8 +67,38 @@ impl Hub {
         Ok(folder)
     }
 
-    /// False if the server has no such file. A file gets its name only once it is whole.
-    fn download(&self, agent: &ureq::Agent, url: &str, folder: &Path, file: &str) -> Result<bool> {
+    /// Adds those of the [`EXTRAS`] that the model has. It asks only once, so later runs need no network.
+    pub fn fetch_extras(&self, name: &str) -> Result<()> {
+        let (marker, agent) = (self.folder(name)?.join(".extras"), agent());
+        if !marker.exists() {
+            for file in EXTRAS {
+                self.download(&agent, name, file)?;
+            }
+            fs::write(marker, "")?;
+        }
+        Ok(())
+    }
+
+    fn folder(&self, name: &str) -> Result<PathBuf> {
+        ensure!(
+            name.split('/').count() <= 2 && name.split('/').all(is_plain_name),
+            "{name:?} is neither a folder nor a model name such as HuggingFaceTB/SmolLM2-135M-Instruct"
+        );
+        Ok(self.cache.join(name.replace('/', "--")))
+    }
+
+    /// False if the server has no such file.
+    fn download(&self, agent: &ureq::Agent, name: &str, file: &str) -> Result<bool> {
+        let url = format!(
+            "{}/{name}/resolve/main/{file}",
+            self.endpoint.trim_end_matches('/')
+        );
+        self.save(agent, &url, &self.folder(name)?, file)
+            .with_context(|| format!("fetching {url}"))
+    }
+
+    /// A file gets its name only once it is whole.
+    fn save(&self, agent: &ureq::Agent, url: &str, folder: &Path, file: &str) -> Result<bool> {
         let path = folder.join(file);
         if path.exists() {
             return Ok(true);
