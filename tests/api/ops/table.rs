@@ -78,7 +78,7 @@ fn layers() -> Vec<Entry> {
             |x| Linear::new(x[1].clone(), Some(x[2].clone())).forward(&x[0]),
             |x| plain::linear(&x[0], &x[1], Some(&x[2])),
         )
-        .also_at(&[[2, 200, 260], [1, 1, 1100], [3, 1400, 3]]),
+        .also_at(&[[2, 200, 260], [1, 19, 290], [1, 1, 1100], [3, 1400, 3]]),
         entry(
             "Linear without a bias",
             |[a, b, w]| vec![Floats(vec![a, w]), Floats(vec![b, w])],
