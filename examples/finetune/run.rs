@@ -246,13 +246,10 @@ impl<'a> Run<'a> {
     fn fingerprint(&self) -> u64 {
         let mut hasher = crc32fast::Hasher::new();
         hasher.update(format!("{} {}", self.args.outline(), self.steps).as_bytes());
-        for token in self
-            .data
-            .training
-            .iter()
-            .flat_map(|sequence| &sequence.tokens)
-        {
-            hasher.update(&token.to_le_bytes());
+        for Sequence { tokens, given } in &self.data.training {
+            for number in [*given as u32, tokens.len() as u32].iter().chain(tokens) {
+                hasher.update(&number.to_le_bytes());
+            }
         }
         hasher.finalize().into()
     }

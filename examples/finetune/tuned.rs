@@ -63,16 +63,18 @@ impl Tuned {
     /// Writes a whole model, and any adapters also by themselves.
     pub fn save(&self, source: &Pretrained, args: &Args, device: &Device) -> Result<()> {
         let (dtype, names) = (args.precision.dtype(), source.names());
+        let trained = self
+            .variables
+            .data()
+            .lock()
+            .expect("no thread has panicked")
+            .clone();
         // One weight at a time is on the device.
         let gather = |vb: VarBuilder| {
             let on_host = |&name: &_| {
-                Ok((
-                    name,
-                    vb.get_unchecked(name)?
-                        .detach()
-                        .to_device(&Device::Cpu)?
-                        .into(),
-                ))
+                let weight = trained.get(name).map(Var::as_detached_tensor);
+                let weight = weight.map_or_else(|| vb.get_unchecked(name), Ok)?;
+                Ok((name, weight.to_device(&Device::Cpu)?.into()))
             };
             names
                 .iter()
@@ -85,15 +87,8 @@ impl Tuned {
                 lora.save(args.output.join("adapter"))?;
                 lora.merge(vb, gather)?
             }
-            None => gather(nn::as_variables(vb, &self.variables, |name| self.has(name)))?,
+            None => gather(vb)?,
         };
         source.write(&args.output, weights, dtype)
-    }
-
-    fn has(&self, name: &str) -> bool {
-        self.variables
-            .data()
-            .lock()
-            .is_ok_and(|all| all.contains_key(name))
     }
 }

@@ -11,10 +11,7 @@ use crate::error::{Error, Result, Unavailable};
 macro_rules! on_device {
     ($op:expr, $device:expr, cpu => $cpu:expr, cuda($handle:pat) => $cuda:expr $(,)?) => {
         match $device {
-            candle_core::Device::Cpu => {
-                let _hidden = $crate::dispatch::unscoped();
-                $cpu
-            }
+            candle_core::Device::Cpu => $cpu,
             #[cfg(feature = "cuda")]
             candle_core::Device::Cuda($handle) => $cuda,
             other => Err($crate::dispatch::no_kernel($op, other)),

@@ -5,7 +5,8 @@ use std::marker::PhantomData;
 
 use candle_core::{DType, Tensor};
 
-use crate::device::{DeviceGuard, Selection};
+use crate::device::Selection;
+use crate::runtime::Tape;
 
 thread_local!(static MODES: Cell<Modes> = const { Cell::new(Modes::PLAIN) });
 
@@ -83,8 +84,13 @@ impl Drop for ModesGuard {
 }
 
 /// Hides this thread's scopes, for work that may wait in rayon and so run the tasks of others.
-pub(crate) fn unscoped() -> (ModesGuard, DeviceGuard) {
-    (Modes::PLAIN.enter(), Selection::NONE.enter())
+#[must_use]
+pub(crate) fn unscoped() -> impl Sized {
+    (
+        Modes::PLAIN.enter(),
+        Selection::NONE.enter(),
+        Tape::set_aside(),
+    )
 }
 
 /// An input for candle's own ops, which know nothing of [`no_grad`](crate::no_grad).

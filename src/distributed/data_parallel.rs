@@ -50,7 +50,7 @@ impl Communicator {
     /// Replaces each floating-point variable's gradient by its mean over the ranks.
     ///
     /// A missing gradient counts as zero, so afterwards every such variable has one, also in a
-    /// world of one. There is one NCCL call per bucket, and the host waits for none of them.
+    /// world of one, unless none had. There is one NCCL call per bucket, and the host waits for none of them.
     ///
     /// # Errors
     /// If the variables are not all on one handle, or a gradient differs from its variable in shape
@@ -60,8 +60,11 @@ impl Communicator {
         vars.retain(|(_, var)| var.dtype().is_float());
         ensure_packable(&vars, grads)?;
         if self.world_size() == 1 {
-            for (_, var) in &vars {
-                grads.insert(var, gradient(var, grads)?);
+            // With no gradient at all, zeros would only hide the mistake from the optimiser.
+            if vars.iter().any(|(_, var)| grads.get(var).is_some()) {
+                for (_, var) in &vars {
+                    grads.insert(var, gradient(var, grads)?);
+                }
             }
             return Ok(());
         }

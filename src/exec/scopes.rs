@@ -5,6 +5,7 @@ use candle_core::Result;
 use super::HoldsTensors;
 use crate::device::Selection;
 use crate::dispatch::{Modes, Precision};
+use crate::runtime::Tape;
 
 /// Runs `body` with this crate's layers and ops recording no gradients on this thread.
 ///
@@ -99,6 +100,8 @@ impl Scopes {
     /// Runs `body` in these scopes, in place of this thread's own.
     pub fn run<T>(&self, body: impl FnOnce() -> T) -> T {
         let _scopes = (self.selection.clone().enter(), self.modes.enter());
+        // This may be a task that rayon runs while a recomputed block waits.
+        let _block = Tape::set_aside();
         body()
     }
 }

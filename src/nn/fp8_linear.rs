@@ -12,7 +12,8 @@ use crate::ops::linear as op;
 /// The weight and the bias stay in their own dtype, under the same names, so optimisers and
 /// checkpoints do not change. Each call rounds its operands afresh, with scales that never leave
 /// the device, and multiplies them with [`ScaledMatmul`](crate::fp8::ScaledMatmul). Where that
-/// cannot use FP8 hardware, as on the CPU, the layer gives the same numbers without the speed.
+/// cannot use FP8 hardware, as on the CPU, the layer gives the same numbers without the speed. A layer
+/// that was [pinned](Linear::pinned) keeps its own precision.
 ///
 /// ```
 /// use candle_accelerator::candle_core::{DType, Device, Module, Tensor};
@@ -85,7 +86,7 @@ impl Module for Fp8Linear {
     /// Maps `[..., in]` to `[..., out]`. The input must have the weight's dtype and device.
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         let op = op::Linear {
-            precision: Precision::Fp8(self.recipe),
+            precision: self.linear.pin().unwrap_or(Precision::Fp8(self.recipe)),
             emulated: self.emulated,
         };
         self.linear.forward_as(op, x)

@@ -65,6 +65,10 @@ impl Linear {
         self.bias.as_ref()
     }
 
+    pub(super) fn pin(&self) -> Option<Precision> {
+        self.pinned
+    }
+
     pub(super) fn forward_as(&self, op: op::Linear, x: &Tensor) -> Result<Tensor> {
         match &self.adapter {
             Some(adapter) => adapter.apply(op, x, self.bias()),

@@ -7,7 +7,7 @@
 
 use std::sync::Arc;
 
-use candle_core::{DType, Device, Tensor, Var};
+use candle_core::{DType, Device, Tensor, TensorId, Var};
 use parking_lot::Mutex;
 
 use super::given::given;
@@ -15,7 +15,7 @@ use super::gradients::if_repeated;
 use crate::dispatch::{
     Backward, Gradients, Modes, as_recorded, keeps_second_order, wants_gradient,
 };
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::exec::{Scopes, moved};
 use crate::runtime::{Finding, Tape};
 
@@ -42,9 +42,10 @@ const FAN_IN: usize = 3;
 /// ```
 ///
 /// # Errors
-/// That of `block`, or if it appends to a cache that was made outside it. `backward` fails if the
-/// second pass gives another output, as it does with candle's own `Tensor::rand`. A GPU cannot say so
-/// at once: the gradients are NaN, and a later call of this crate on that GPU fails.
+/// That of `block`, or if it appends to a cache that was made outside it. `backward` fails if it
+/// reaches `x` through a tensor that the block did not return. It also fails if the second pass gives
+/// another output, as with candle's own `Tensor::rand`. A GPU cannot say that at once: the
+/// gradients are NaN, and a later call of this crate on that GPU fails.
 pub fn recompute(
     x: &Tensor,
     block: impl Fn(&Tensor) -> candle_core::Result<Tensor> + Send + Sync + 'static,
@@ -67,14 +68,15 @@ pub fn recompute_many(
     if !Modes::current().records || keeps_second_order() {
         return block(&inputs).map(|output| as_recorded(&output));
     }
-    let stand_ins = as_variables(&inputs)?;
+    let (stand_ins, markers): (Vec<_>, Vec<_>) =
+        inputs.iter().map(marked).collect::<Result<_>>()?;
     let (output, draws) = Tape::record(|| block(&stand_ins));
     let output = output?;
 
     let mut leaves: Vec<_> = (output.sorted_nodes().into_iter())
         .filter(|node| node.is_variable())
         .map(
-            |node| match stand_ins.iter().position(|input| input.id() == node.id()) {
+            |node| match markers.iter().position(|&marker| marker == Some(node.id())) {
                 Some(index) => Leaf::Input(index),
                 None => Leaf::Variable(node.clone()),
             },
@@ -95,7 +97,21 @@ pub fn recompute_many(
     Ok(checkpoint.attach(&output)?)
 }
 
-/// Each tracked input as a variable of its own, at which the block's graph ends.
+/// An input for the first pass. A tracked one hangs from a variable, whose id this also gives.
+fn marked(input: &Tensor) -> Result<(Tensor, Option<TensorId>)> {
+    if !wants_gradient(input) {
+        return Ok((input.clone(), None));
+    }
+    let reason =
+        "a tensor left the block other than as its output, and has no gradient for the input";
+    let marker = Var::zeros((), DType::F32, input.device())?;
+    let stand_in = given(OP, input, &[&marker], move |_| {
+        Err(Error::unsupported(OP, reason))
+    })?;
+    Ok((stand_in, Some(marker.id())))
+}
+
+/// The inputs for the second pass. Each tracked one is a variable, at which the block's graph ends.
 fn as_variables(inputs: &[Tensor]) -> candle_core::Result<Vec<Tensor>> {
     let stand_in = |input: &Tensor| match input.elem_count() {
         _ if !wants_gradient(input) => Ok(input.clone()),

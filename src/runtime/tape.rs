@@ -41,7 +41,21 @@ impl Drop for Open {
     }
 }
 
+/// Brings the passes back when it is dropped.
+struct Aside(Vec<Pass>);
+
+impl Drop for Aside {
+    fn drop(&mut self) {
+        let _ = PASSES.try_with(|passes| passes.replace(std::mem::take(&mut self.0)));
+    }
+}
+
 impl Tape {
+    /// While the result lives, this thread is in no block.
+    pub(crate) fn set_aside() -> impl Sized {
+        Aside(PASSES.try_with(RefCell::take).unwrap_or_default())
+    }
+
     pub(crate) fn record<R>(block: impl FnOnce() -> R) -> (R, Self) {
         let _open = Open::new(Pass::First(Self::default()));
         let result = block();

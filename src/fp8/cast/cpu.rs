@@ -217,7 +217,7 @@ impl Strip {
             return;
         };
         let other = &mut [0; MAX_BLOCKS][..amax.len()];
-        rayon::join(
+        join(
             || first.measure(x, amax),
             || second.measure(&x[distance..], other),
         );
@@ -249,7 +249,7 @@ impl Pass<'_> {
         let (head, tail) =
             work.split_at(tiling.block(mid).start - tiling.block(blocks.start).start);
         let (head_scales, tail_scales) = scale_inv.map(|all| all.split_at_mut(half)).unzip();
-        rayon::join(
+        join(
             || self.blocks(blocks.start..mid, head, head_scales),
             || self.blocks(mid..blocks.end, tail, tail_scales),
         );
@@ -295,7 +295,7 @@ impl Pass<'_> {
     fn round<T: Input>(&self, strip: Strip, scales: &BlockScales, mut work: Work<T>) {
         if let Some((first, second, distance)) = strip.halves() {
             let (head, tail) = work.split_at(distance);
-            rayon::join(
+            join(
                 || self.round(first, scales, head),
                 || self.round(second, scales, tail),
             );
@@ -326,4 +326,10 @@ impl Pass<'_> {
             }
         }
     }
+}
+
+/// While this thread waits it may run the tasks of others, which must not see its scopes.
+fn join(first: impl FnOnce() + Send, second: impl FnOnce() + Send) {
+    let _hidden = crate::dispatch::unscoped();
+    rayon::join(first, second);
 }

@@ -10,7 +10,8 @@ use crate::dispatch::Precision;
 ///
 /// A name is a layer's whole one or its last parts, so `lm_head` and `mlp.down_proj` both do. A head
 /// that is tied to the embedding goes by the embedding's name. Put any other wrapper of `vb`
-/// outside this call.
+/// outside this call. `CrossEntropy::of_linear` takes a weight and not a layer, so it follows only
+/// the scope.
 ///
 /// ```
 /// use candle_accelerator::candle_core::{DType, Device};

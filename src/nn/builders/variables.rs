@@ -1,5 +1,6 @@
 //! Pretrained weights as variables.
 
+use std::collections::hash_map::Entry;
 use std::sync::PoisonError;
 
 use candle_core::{Tensor, Var};
@@ -40,12 +41,14 @@ pub fn as_variables<'a>(
                 tensor
             });
         }
-        let new = Var::from_tensor(&tensor.detach())?;
         let mut all = variables
             .data()
             .lock()
             .unwrap_or_else(PoisonError::into_inner);
-        let variable = all.entry(name.to_owned()).or_insert(new).as_tensor();
+        let variable = match all.entry(name.to_owned()) {
+            Entry::Occupied(known) => known.into_mut().as_tensor(),
+            Entry::Vacant(new) => new.insert(Var::from_tensor(&tensor.detach())?).as_tensor(),
+        };
         ensure_alike("as_variables", name, variable, &tensor)?;
         Ok(variable.clone())
     })

@@ -52,8 +52,10 @@ impl Schedule {
         let Some(falling) = step.checked_sub(self.warm_up) else {
             return self.peak * (step as f64 / self.warm_up as f64);
         };
-        let progress =
-            (falling as f64 / self.total.saturating_sub(self.warm_up).max(1) as f64).min(1.0);
+        if step >= self.total {
+            return self.last;
+        }
+        let progress = falling as f64 / (self.total - self.warm_up) as f64;
         let left = match self.is_cosine {
             true => 0.5 * (1.0 + (PI * progress).cos()),
             false => 1.0 - progress,

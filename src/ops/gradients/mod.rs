@@ -150,13 +150,14 @@ pub(super) fn if_repeated(gradient: &Tensor, [first, second]: [&Tensor; 2]) -> R
     if first.elem_count() == 0 {
         return Ok(gradient.clone());
     }
-    let distance = norm(&[dense(&(first.detach() - second.detach())?)?], device)?;
+    // Unlike a subtraction, this passes over NaN and infinities that both have.
+    let differences = (first.detach().lt(second)? + first.detach().gt(second)?)?;
+    let distance = norm(&[differences.to_dtype(DType::F32)?.detach()], device)?;
     #[cfg(feature = "cuda")]
     if let Device::Cuda(device) = device {
         cuda::pass_verdict(device, &distance)?;
         return Ok(clipped(&[dense(gradient)?], &distance, 1.0)?.remove(0));
     }
-    // NaN in both outputs is no difference.
     match distance.to_scalar::<f32>()? > 0.0 {
         true => Err(Finding::OtherOutput.error(0, 0)),
         false => Ok(gradient.clone()),

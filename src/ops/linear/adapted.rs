@@ -37,9 +37,9 @@ impl Adapter {
         base.check_dtypes(&Vec::from_iter([x, &self.weight].into_iter().chain(bias)))?;
         let shape = base.output_shape(x, &self.weight)?;
         let operands = base.precision.operands(x.dtype());
-        let fuses = has_kernels(x)
-            && (x.dtype() == DType::F32 || x.dtype() == operands)
-            && x.elem_count().min(shape.elem_count()) > 0;
+        // An adapter's first gradients are too small for F16.
+        let fuses =
+            has_kernels(x) && x.dtype() != DType::F16 && x.elem_count().min(shape.elem_count()) > 0;
         if !fuses {
             return self.composed(base, x, bias);
         }

@@ -47,6 +47,7 @@ impl Dequantized {
         view: fn(&Storage) -> Result<&S>,
     ) -> Result<S> {
         let ((rows, depth), cols) = (self.x.dims2()?, self.w_transposed.dim(1)?);
+        let _hidden = crate::dispatch::unscoped();
         let (x, x_layout) = self.x.storage_and_layout();
         let (w, w_layout) = self.w_transposed.storage_and_layout();
         let mut result = view(&x)?.matmul(view(&w)?, (1, rows, cols, depth), x_layout, w_layout)?;

@@ -1,5 +1,6 @@
 //! The fused optimiser.
 
+use candle_accelerator::distributed::Communicator;
 use candle_accelerator::nn::AdamW;
 use candle_core::{DType, Device, Tensor, Var};
 use candle_nn::{Optimizer, ParamsAdamW};
@@ -315,11 +316,15 @@ fn fifty_skipped_steps_in_a_row_are_an_error() {
 #[test]
 fn a_step_without_any_gradient_is_an_error() -> Result<()> {
     let [own, other] = [(); 2].map(|()| Var::ones(2, DType::F32, &Device::Cpu).unwrap());
-    let mut optimiser = AdamW::new_lr(vec![own], 0.1)?;
+    let mut optimiser = AdamW::new_lr(vec![own.clone()], 0.1)?;
     assert_fails(
         optimiser.backward_step(&other.sqr()?),
         &["none of its 1 parameters has a gradient"],
     );
+    let (variables, mut none) = (candle_nn::VarMap::new(), store([]));
+    variables.data().lock().unwrap().insert("own".into(), own);
+    Communicator::new(&Default::default(), "cpu")?.average_gradients(&variables, &mut none)?;
+    assert_fails(optimiser.step(&none), &["has a gradient"]);
     assert_eq!(optimiser.steps()?, 0);
     Ok(())
 }

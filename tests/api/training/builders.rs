@@ -107,6 +107,8 @@ fn a_pinned_layer_stays_exact(device: &Device) -> Result<()> {
     let layers = nn::pin_precision(trained.clone(), Precision::F32, ["head"], build)?;
     assert_eq!(layers.each_ref().map(is_exact), [false, false, true]);
     assert!(layers[2].weight().is_variable());
+    let converted = nn::Fp8Linear::from(layers[2].clone());
+    assert_same(&converted.forward(&x)?, &layers[2].forward(&x)?);
     assert_eq!(build(trained)?.each_ref().map(is_exact), [false; 3]);
 
     assert_fails(

@@ -268,7 +268,7 @@ fn a_schedule_stays_at_its_final_rate() {
     );
     assert_eq!(
         [1, 4, 5].map(|step| Schedule::linear(1.0, 4, 0).rate(step)),
-        [0.25, 1.0, 0.0]
+        [0.25, 0.0, 0.0]
     );
 }
 

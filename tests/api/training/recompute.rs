@@ -8,6 +8,7 @@ use candle_accelerator::nn::{self, Fp8Recipe, Linear, recompute, recompute_many}
 use candle_accelerator::random::{self, Generator};
 use candle_accelerator::{self as accel, Precision, autocast, cuda};
 use candle_core::{DType, Device, Module, Tensor, Var};
+use rayon::prelude::*;
 
 use super::{backward, noise, variable};
 use crate::support::*;
@@ -170,9 +171,10 @@ fn only_a_cache_of_the_blocks_own_can_grow() -> Result<()> {
 #[test]
 fn a_block_that_does_not_repeat_is_an_error() {
     on_cpu_and_gpu(|device| {
-        let (x, calls) = (variable(0, &[4], device), AtomicU32::new(1));
+        let (x, calls) = (variable(0, &[2], device), AtomicU32::new(1));
+        let mask = Tensor::new(&[0.0, f32::NEG_INFINITY], device)?;
         let output = recompute(&x, move |x| {
-            x * f64::from(calls.fetch_add(1, Ordering::Relaxed))
+            (x * f64::from(calls.fetch_add(1, Ordering::Relaxed)))? + &mask
         })?;
         let outcome = output
             .backward()
@@ -214,4 +216,37 @@ fn twenty_four_blocks_take_a_fifth_of_the_memory() {
         assert!(5 * kept <= all, "{kept} of {all}");
         Ok(())
     });
+}
+
+#[test]
+fn a_gradient_through_a_side_output_is_an_error() -> Result<()> {
+    let (x, side) = (variable(0, &[3], &Device::Cpu), Arc::new(Mutex::new(None)));
+    let slot = side.clone();
+    let output = recompute(&x, move |x| {
+        Ok(slot.lock().unwrap().insert(x.sqr()?).clone())
+    })?;
+    let side = side.lock().unwrap().take().unwrap();
+    assert_fails(
+        (output + side)?.backward(),
+        &["recompute", "left the block"],
+    );
+    Ok(())
+}
+
+#[test]
+fn blocks_in_one_pool_keep_their_draws_apart() -> Result<()> {
+    let layer = nn::Fp8Linear::new(noise(1, &[512, 512], &Device::Cpu), None);
+    let task = |seed| {
+        let (x, layer) = (variable(seed, &[256, 512], &Device::Cpu), layer.clone());
+        recompute(&x, move |x| nn::dropout(&layer.forward(x)?, 0.5))?
+            .backward()
+            .map(|store| store.get(&x).is_some())
+    };
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(4).build()?;
+    let tasks = (0..24u64).into_par_iter().map(task);
+    assert_eq!(
+        pool.install(|| tasks.collect::<Result<Vec<_>, _>>())?,
+        [true; 24]
+    );
+    Ok(())
 }
