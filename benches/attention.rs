@@ -3,15 +3,18 @@
 //! A case has eight heads of size 64 unless its name says otherwise, and its last number is the
 //! length. `cargo bench --bench attention -- memory` prints the memory in place of the times.
 
+#[path = "support/counting.rs"]
+mod counting;
 mod support;
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::alloc::System;
 
 use candle_accelerator::cuda;
 use candle_accelerator::nn::{AttentionBackend, AttentionOptions, attention};
 use candle_core::{DType, Device, Result, Tensor, Var};
 use criterion::Criterion;
+
+use counting::Counting;
 
 const LENGTH: usize = 2048;
 
@@ -82,40 +85,13 @@ fn time(
     Ok(())
 }
 
-/// Counts the host's live bytes, and their peak.
-struct Counting;
-
-static LIVE: AtomicUsize = AtomicUsize::new(0);
-static PEAK: AtomicUsize = AtomicUsize::new(0);
-
 #[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
-// SAFETY: every request goes to the system's allocator unchanged.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        PEAK.fetch_max(
-            LIVE.fetch_add(layout.size(), Relaxed) + layout.size(),
-            Relaxed,
-        );
-        // SAFETY: the caller's contract is the same.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        LIVE.fetch_sub(layout.size(), Relaxed);
-        // SAFETY: the caller's contract is the same.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
+static ALLOCATOR: Counting<System> = Counting(System);
 
 /// The most memory that `work` holds at once.
 fn peak_bytes(device: &Device, work: impl FnOnce() -> Result<()>) -> Result<usize> {
     if device.is_cpu() {
-        let before = LIVE.load(Relaxed);
-        PEAK.store(before, Relaxed);
-        work()?;
-        return Ok(PEAK.load(Relaxed) - before);
+        return counting::peak_bytes(work);
     }
     device.synchronize()?;
     cuda::reset_peak_memory_stats(device)?;

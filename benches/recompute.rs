@@ -2,6 +2,8 @@
 //!
 //! The activations are the most that a forward and backward pass holds at once, less its gradients.
 
+#[path = "support/counting.rs"]
+mod counting;
 #[allow(dead_code, reason = "the examples use the rest")]
 #[path = "../examples/llm"]
 mod llm {
@@ -9,8 +11,6 @@ mod llm {
     pub mod decoder;
 }
 
-use std::alloc::{GlobalAlloc, Layout};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Instant;
 
 use anyhow::Result;
@@ -19,6 +19,7 @@ use candle_accelerator::{CachingAllocator, nn};
 use candle_core::{DType, Device};
 use serde_json::json;
 
+use counting::Counting;
 use llm::config::Config;
 use llm::decoder::Decoder;
 
@@ -26,31 +27,8 @@ const BATCH: usize = 8;
 const LENGTH: usize = 256;
 const ROUNDS: usize = 5;
 
-static LIVE: AtomicUsize = AtomicUsize::new(0);
-static PEAK: AtomicUsize = AtomicUsize::new(0);
-
-struct Counting;
-
 #[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
-// SAFETY: another allocator does the work, and counting allocates nothing.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        PEAK.fetch_max(
-            LIVE.fetch_add(layout.size(), Relaxed) + layout.size(),
-            Relaxed,
-        );
-        // SAFETY: the caller keeps the same contract.
-        unsafe { CachingAllocator.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        LIVE.fetch_sub(layout.size(), Relaxed);
-        // SAFETY: as above.
-        unsafe { CachingAllocator.dealloc(pointer, layout) }
-    }
-}
+static ALLOCATOR: Counting<CachingAllocator> = Counting(CachingAllocator);
 
 fn main() -> Result<()> {
     // The scripts ask every benchmark for its cases, of which this has none.
@@ -73,11 +51,11 @@ fn main() -> Result<()> {
             .iter()
             .map(|var| 4 * var.elem_count())
             .sum();
-        let (before, start) = (LIVE.load(Relaxed), Instant::now());
-        PEAK.store(before, Relaxed);
-        decoder.summed_loss(&tokens, &tokens)?.backward()?;
+        let start = Instant::now();
+        let peak =
+            counting::peak_bytes(|| decoder.summed_loss(&tokens, &tokens)?.backward().map(drop))?;
         seconds[usize::from(recomputes)].push(start.elapsed().as_secs_f64());
-        bytes[usize::from(recomputes)] = PEAK.load(Relaxed) - before - gradients;
+        bytes[usize::from(recomputes)] = peak - gradients;
     }
     let [plain, recomputed] = seconds.map(|mut all| {
         all.sort_by(f64::total_cmp);

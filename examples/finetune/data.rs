@@ -134,6 +134,14 @@ fn windows(tokens: &[u32], length: usize) -> Vec<Sequence> {
 
 fn records(text: &str, model: &Pretrained) -> Result<Vec<Sequence>> {
     let template = Template::of(model)?;
+    if text.trim_start().starts_with('[') {
+        let all: Vec<Value> =
+            serde_json::from_str(text).context("expected a JSON list of objects")?;
+        let read = |(record, number)| {
+            sequence(record, model, &template).with_context(|| format!("record {number}"))
+        };
+        return all.iter().zip(1..).map(read).collect();
+    }
     let read = |line: &str| {
         let record = serde_json::from_str(line).context("expected one JSON object on each line")?;
         sequence(&record, model, &template)

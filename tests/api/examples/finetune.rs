@@ -207,6 +207,7 @@ fn each_kind_of_record_becomes_the_right_tokens() -> Result<()> {
     let clean = lines.map(|line| line.to_string()).join("\n");
     for content in [
         clean.clone(),
+        format!("[{}]", clean.replace('\n', ",\n")),
         format!("\u{feff}{}\r\n\r\n", clean.replace('\n', " \r\n\r\n")),
     ] {
         assert_eq!(setup.sequences("DATA.JSONL", &content)?, expected);
