@@ -115,6 +115,15 @@ impl BatchNorm {
     }
 }
 
+/// For `Conv2d::absorb_bn`, which takes candle-nn's.
+impl std::ops::Deref for BatchNorm {
+    type Target = candle_nn::BatchNorm;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
 impl ModuleT for BatchNorm {
     fn forward_t(&self, x: &Tensor, train: bool) -> Result<Tensor> {
         match train {
