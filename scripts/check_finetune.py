@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel
+from peft import AutoPeftModelForCausalLM, PeftModel
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_cosine_schedule_with_warmup
 
@@ -112,7 +112,9 @@ def check(example: Path, model: str, lora: bool, scratch: Path) -> bool:
 
     written = {"the model": load(output)}
     if lora:
-        written["the adapter"] = PeftModel.from_pretrained(load(model), output / "adapter")
+        written["the adapter"] = AutoPeftModelForCausalLM.from_pretrained(
+            output / "adapter", dtype=torch.float32
+        )
     agrees, tokens = gap <= LOSS_TOLERANCE, torch.tensor([rows[-1][0]])
     with torch.no_grad():
         for what, loaded in written.items():

@@ -26,7 +26,7 @@ impl Tuned {
                 alpha,
                 args.layers.iter().map(|layer| layer.trim()),
             )
-            .base_model(&args.model)
+            .base_model(&args.model, "CAUSAL_LM")
         });
         let variables = lora
             .as_ref()

@@ -47,6 +47,7 @@ pub(crate) struct Settings {
     #[serde(default)]
     pub use_rslora: bool,
     pub base_model_name_or_path: Option<String>,
+    pub task_type: Option<String>,
 }
 
 impl Settings {

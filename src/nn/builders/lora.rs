@@ -52,6 +52,7 @@ impl Lora {
             lora_alpha: alpha,
             use_rslora: false,
             base_model_name_or_path: None,
+            task_type: None,
         };
         Self {
             settings,
@@ -60,10 +61,12 @@ impl Lora {
         }
     }
 
-    /// Names the pretrained model in what is [saved](Self::save), for programs that fetch it.
+    /// Names the pretrained model and PEFT's type of task, such as `CAUSAL_LM`, in what is
+    /// [saved](Self::save). Its `AutoPeftModelFor..` classes need both.
     #[must_use]
-    pub fn base_model(mut self, name: impl Into<String>) -> Self {
+    pub fn base_model(mut self, name: &str, task: &str) -> Self {
         self.settings.base_model_name_or_path = Some(name.into());
+        self.settings.task_type = Some(task.into());
         self
     }
 
