@@ -96,7 +96,7 @@ class Race:
             torch += [f"--model={model}", dtype]
         caching, system = ([str(self.benches[name]), *settings] for name in BENCHES)
         on_cpu = self.device == "cpu"
-        # On a CPU, candle-nn takes minutes in BF16, and so does compiling.
+        # To keep a run short, only the headline races have every contender.
         is_main = not is_lora and not autocast and (self.dtype == "f32" or not on_cpu)
         changed, stock = ([*caching, f"--variant={name}"] for name in ["changed-line", "stock"])
         rows = [

@@ -72,9 +72,13 @@ pub(crate) fn apply_layer(
 
 /// Whether the layers have kernels for this tensor's device and dtype.
 pub(crate) fn has_kernels(tensor: &Tensor) -> bool {
+    is_fused(tensor) && !keeps_second_order()
+}
+
+/// As [`has_kernels`], for work that has no backward pass.
+pub(crate) fn is_fused(tensor: &Tensor) -> bool {
     matches!(tensor.dtype(), DType::F32 | DType::F16 | DType::BF16)
         && runs_kernels(tensor.device().location())
-        && !keeps_second_order()
 }
 
 /// candle may have been built for CUDA though this crate was not.
@@ -93,6 +97,14 @@ pub(crate) fn keeps_second_order() -> bool {
         std::env::var("CANDLE_GRAD_DO_NOT_DETACH").is_ok_and(|value| !matches!(&*value, "" | "0"))
     });
     *ASKED
+}
+
+/// The dtype in which values of `dtype` are summed.
+pub(crate) fn sum_dtype(dtype: DType) -> DType {
+    match dtype {
+        DType::F64 => DType::F64,
+        _ => DType::F32,
+    }
 }
 
 /// Floats below 32 bits become F32, since candle would sum them in their own dtype.

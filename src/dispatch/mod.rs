@@ -30,7 +30,8 @@ pub(crate) use edit::{Target, edit, edit_values};
 pub(crate) use element::{Element, Float, with_dtype, with_element, with_float, with_narrow_float};
 pub(crate) use kernel::{Locks, Operand, View, kernel, no_kernel, on_device};
 pub(crate) use layer::{
-    Layer, apply_layer, has_kernels, keeps_second_order, runs_kernels, widened, zeros_from,
+    Layer, apply_layer, has_kernels, is_fused, keeps_second_order, runs_kernels, sum_dtype,
+    widened, zeros_from,
 };
 pub(crate) use layout::merged_axes;
 pub use modes::{Fp8Recipe, Precision};

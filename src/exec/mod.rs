@@ -9,4 +9,4 @@ pub use graph::Graph;
 pub use scopes::{Scopes, autocast, no_grad};
 pub use timer::Timer;
 pub use transfer::{HoldsTensors, Prefetch, Prefetched, SupportsDeviceTransfer};
-pub(crate) use transfer::{copied, copied_storage, moved};
+pub(crate) use transfer::{copied, copied_storage, detached_copy, moved};

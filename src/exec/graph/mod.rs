@@ -5,7 +5,7 @@ mod cuda;
 
 use candle_core::{DType, Device, Shape, Tensor};
 
-use super::transfer::{copied, moved};
+use super::transfer::{detached_copy, moved};
 use crate::device::{IntoDevice, device, with_device};
 use crate::dispatch::{Modes, on_device};
 use crate::error::{Error, Result};
@@ -190,9 +190,5 @@ impl Runner for Eager {
 
 /// Outputs are copied in every run, so that none aliases a variable or a buffer.
 fn copies(tensors: &[Tensor]) -> Result<Vec<Tensor>> {
-    let copy = |tensor: &Tensor| match tensor.device() {
-        Device::Metal(_) => Ok(tensor.force_contiguous()?),
-        device => copied(tensor, device),
-    };
-    tensors.iter().map(copy).collect()
+    tensors.iter().map(detached_copy).collect()
 }

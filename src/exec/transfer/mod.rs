@@ -145,6 +145,14 @@ pub(crate) fn copied_storage(source: &Tensor) -> Result<Storage> {
     Ok(storage.try_clone(layout)?)
 }
 
+/// A contiguous copy with new storage and no history, on any device.
+pub(crate) fn detached_copy(source: &Tensor) -> Result<Tensor> {
+    Ok(dispatch::tensor_from(
+        copied_storage(source)?,
+        source.shape(),
+    ))
+}
+
 /// Unlike candle's copy between GPUs, this keeps the source alive until it has been read.
 struct CopyTo(Device);
 

@@ -4,8 +4,9 @@ use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor, Var};
 
 use super::gradients::{gradients_of, trainable};
-use crate::exec::copied_storage;
-use crate::ops::gradients::{add_to, sum_dtype};
+use crate::dispatch::sum_dtype;
+use crate::exec::detached_copy;
+use crate::ops::gradients::add_to;
 use crate::runtime::is_capturing;
 use crate::tensor::{converted, zeros_on};
 
@@ -50,7 +51,7 @@ impl Accumulator {
     /// If memory runs out.
     pub fn new(vars: Vec<Var>) -> Result<Self> {
         let vars = trainable(vars);
-        let zeros = |var: &Var| zeros_on(var.device(), var.shape().clone(), sum_dtype(var));
+        let zeros = |var: &Var| zeros_on(var.device(), var.shape().clone(), sum_dtype(var.dtype()));
         Ok(Self {
             sums: vars.iter().map(zeros).collect::<Result<_>>()?,
             presence: vec![Presence::Absent; vars.len()],
@@ -92,7 +93,7 @@ impl Accumulator {
         for &index in &present {
             let (var, sum) = (&self.vars[index], &self.sums[index]);
             let gradient = match var.dtype() == sum.dtype() {
-                true => crate::dispatch::tensor_from(copied_storage(sum)?, sum.shape()),
+                true => detached_copy(sum)?,
                 false => converted(sum, var.dtype())?,
             };
             gradients.insert(var, gradient);

@@ -2,7 +2,8 @@
 
 use candle_core::{D, Result, Tensor};
 
-use super::problem::{Problem, bias_of, ensure_candle_can_index, sum_dtype};
+use super::problem::{Problem, bias_of, ensure_candle_can_index};
+use crate::dispatch::sum_dtype;
 
 pub(super) fn attend(problem: &Problem, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<Tensor> {
     let shape = problem.scores_shape();

@@ -5,6 +5,7 @@ use std::ops::Range;
 use candle_core::{DType, Device, Layout, Shape, Tensor};
 
 use super::{AttentionOptions, OP};
+use crate::dispatch::sum_dtype;
 use crate::dispatch::{checked_len, ensure_same_location};
 use crate::error::{Error, Result};
 
@@ -170,13 +171,6 @@ impl Problem {
     pub(super) fn is_banded(&self) -> bool {
         self.keys_for(0..1).end < self.keys
             || self.keys_for(self.queries - 1..self.queries).start > 0
-    }
-}
-
-pub(super) fn sum_dtype(dtype: DType) -> DType {
-    match dtype {
-        DType::F64 => DType::F64,
-        _ => DType::F32,
     }
 }
 

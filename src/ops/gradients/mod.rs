@@ -9,33 +9,18 @@ mod cuda;
 
 use candle_core::{DType, Device, Tensor};
 
-use crate::dispatch::{on_device, runs_kernels, widened};
+use crate::dispatch::{is_fused, on_device, widened};
 use crate::error::Result;
-use crate::exec::{copied, moved};
+use crate::exec::{detached_copy, moved};
 use crate::runtime::Finding;
 
 const OP: &str = "gradients";
 
 /// Contiguous, and without the history that would keep its graph alive.
 pub(crate) fn dense(gradient: &Tensor) -> Result<Tensor> {
-    match gradient.detach() {
-        plain if plain.is_contiguous() => Ok(plain),
-        plain if is_fused(&plain) => copied(&plain, plain.device()),
-        plain => Ok(plain.contiguous()?),
-    }
-}
-
-pub(crate) fn is_fused(tensor: &Tensor) -> bool {
-    matches!(tensor.dtype(), DType::F32 | DType::F16 | DType::BF16)
-        && runs_kernels(tensor.device().location())
-}
-
-/// The dtype in which a tensor's gradients are summed.
-pub(crate) fn sum_dtype(tensor: &Tensor) -> DType {
-    if tensor.dtype() == DType::F64 {
-        DType::F64
-    } else {
-        DType::F32
+    match gradient.is_contiguous() {
+        true => Ok(gradient.detach()),
+        false => detached_copy(gradient),
     }
 }
 
@@ -118,7 +103,7 @@ pub(crate) fn clipped(gradients: &[Tensor], norm: &Tensor, limit: f32) -> Result
     Ok(results)
 }
 
-/// Adds each gradient to its sum, which is contiguous, has the [`sum_dtype`] and shares no storage.
+/// Adds each gradient to its sum, which is contiguous, has the [`sum_dtype`](crate::dispatch::sum_dtype) and shares no storage.
 pub(crate) fn add_to(sums: &[Tensor], gradients: &[Tensor]) -> Result<()> {
     let (batches, rest) = batches(gradients);
     for (device, indices) in batches {

@@ -4,8 +4,9 @@ use candle_core::Tensor;
 use candle_nn::ParamsAdamW;
 
 use super::{Counts, Engine, MAX_SKIPPED, Slot, Work, cpu};
+use crate::dispatch::is_fused;
 use crate::error::Result;
-use crate::ops::gradients::{is_fused, overwrite};
+use crate::ops::gradients::overwrite;
 use crate::runtime::{Finding, refuse_in_capture};
 
 #[derive(Debug)]

@@ -16,10 +16,10 @@ use candle_core::{Device, StorageRef, Tensor, Var};
 use candle_nn::{Optimizer, ParamsAdamW};
 
 use super::gradients::{gradients_of, trainable};
-use crate::dispatch::tensor_from;
+use crate::dispatch::is_fused;
 use crate::error::{Error, Result};
-use crate::exec::{copied_storage, moved};
-use crate::ops::gradients::{is_fused, norm};
+use crate::exec::{detached_copy, moved};
+use crate::ops::gradients::norm;
 use crate::runtime::{Finding, spoils_capture};
 use rates::{Rates, check};
 pub(crate) use slot::Slot;
@@ -269,7 +269,7 @@ impl AdamW {
                 .iter_mut()
                 .filter(|gradient| written.contains(&storage(gradient)))
             {
-                *gradient = tensor_from(copied_storage(gradient)?, gradient.shape());
+                *gradient = detached_copy(gradient)?;
             }
             Ok((indices, found))
         };

@@ -3,9 +3,8 @@
 use candle_core::{DType, Tensor, Var};
 
 use super::OP;
-use crate::dispatch::with_float;
+use crate::dispatch::{sum_dtype, with_float};
 use crate::error::{Error, Result};
-use crate::ops::gradients::sum_dtype;
 use crate::tensor::zeros_on;
 
 /// Each row of a state starts on 16 bytes. `ROW_ALIGNMENT` in `adamw.cu`.
@@ -29,7 +28,11 @@ impl Slot {
             2
         };
         let shape = (rows, parameter.elem_count().next_multiple_of(ROW_ALIGNMENT));
-        let state = zeros_on(parameter.device(), shape.into(), sum_dtype(&parameter))?;
+        let state = zeros_on(
+            parameter.device(),
+            shape.into(),
+            sum_dtype(parameter.dtype()),
+        )?;
         Ok(Self { parameter, state })
     }
 
