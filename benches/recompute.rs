@@ -31,10 +31,6 @@ const ROUNDS: usize = 5;
 static ALLOCATOR: Counting<CachingAllocator> = Counting(CachingAllocator);
 
 fn main() -> Result<()> {
-    // The scripts ask every benchmark for its cases, of which this has none.
-    if std::env::args().any(|argument| argument == "--list") {
-        return Ok(());
-    }
     let config = Config::parse(&json!({
         "model_type": "llama", "num_hidden_layers": 24, "hidden_size": 256, "num_attention_heads": 4,
         "intermediate_size": 704, "vocab_size": 8192, "max_position_embeddings": LENGTH, "rms_norm_eps": 1e-5,

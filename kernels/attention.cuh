@@ -4,18 +4,16 @@
 //
 // A kernel for heads of size D takes any smaller multiple of 8, and pads it with zeros in shared memory.
 //
-// Scores are kept in units of log 2. The host chooses the number of warps, and sizes the shared
-// memory from `STEP`, `FORWARD_R` and `BACKWARD_R`: see src/ops/attention/cuda.rs.
+// The host chooses the number of warps, and sizes the shared memory from
+// `STEP`, `FORWARD_R` and `BACKWARD_R`: see src/ops/attention/cuda.rs.
 #pragma once
 
-#include <float.h>
-
+#include "attention_problem.cuh"
 #include "attention_tile.cuh"
 
 namespace attention {
 
 constexpr int MAX_THREADS = 128;
-constexpr f32 LOG2_E = 1.44269504088896340736f;
 
 // The rows of a passing tile. The widest heads need smaller tiles, to fit in 64 KiB.
 template <typename T, int D> constexpr int STEP = (D > 128 ? 64 : 128) / sizeof(T);
@@ -25,38 +23,10 @@ template <typename T, int D> constexpr int BACKWARD_R = D > 128 ? 4 / sizeof(T) 
 // The most columns of the keys' and the values' gradients that fit in a warp's registers.
 constexpr int KEY_COLUMNS = 128;
 
-// A tensor of (batch, head, position, last axis), with strides in elements. Its rows are dense.
-template <typename T> struct View {
-  const T *data;
-  i64 batch, head, row;
-
-  INLINE const T *at(int b, int h, int position) const { return data + b * batch + h * head + position * row; }
-};
-
-// Rows of `q`, `k` and `v` start on 16 bytes. `bias.data` is null without a mask.
-template <typename T> struct Problem {
-  View<T> q, k, v;
-  View<f32> bias;
-  int bias_columns;  // One for each key, or one for all.
-  int heads, group, queries, keys, size;
-  int trail, lead;  // Query i sees the keys from i + trail to i + lead.
-  f32 scale, softcap;  // The cap is zero without one.
-
-  // Where the keys end that the queries before `end` see between them.
-  INLINE int keys_seen(int end) const { return min(keys, min(end, queries) + lead); }
-  INLINE int first_key(int query) const { return max(query + trail, 0); }
-};
-static_assert(sizeof(Problem<f32>) == 168);
-
 // A weight is 2^(score - shift) * factor. One log-sum-exp would lose the factor under a mask of -1e9.
 struct alignas(8) Softmax { f32 shift, factor; };
 // With a query's dot product of output and output gradient.
 struct alignas(16) SoftmaxGradient { f32 shift, factor, dot, unused; };
-
-INLINE f32 power_of_two(f32 x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
 
 // Which rows this block and this warp own, of `heads` heads with `length` rows each.
 template <int R> struct Place {
@@ -102,8 +72,7 @@ INLINE void scale_and_mask(Fragment<T, R, N> &s, const Problem<T> &p, int batch,
       UNROLL for (int c = 0; c < N / 4; c++) {
         const f32 *row = p.bias.at(batch, head, min(query_at(r, c), p.queries - 1));
         const f32 bias = __ldg(row + min(key_at(r, c), p.bias_columns - 1));
-        // The change of units must not make a finite bias infinite.
-        s.at[r][c] += bias > -INFINITY ? fmaxf(bias * LOG2_E, -FLT_MAX) : bias;
+        s.at[r][c] += in_units_of_log_2(bias);
       }
   }
   const bool overhangs = BY_KEY && query + N > p.queries;

@@ -3,7 +3,7 @@
 
 #include "common.cuh"
 
-enum class Finding : u32 { BadIndex = 1, BadTarget, SkippedSteps, OtherOutput };
+enum class Finding : u32 { BadIndex = 1, BadTarget, SkippedSteps, OtherOutput, FullCache, BadLogits };
 
 // In the host's memory. Threads that write at once each tell the truth.
 struct Fault {
@@ -12,6 +12,8 @@ struct Fault {
   volatile u32 raised;
 
   INLINE void raise(Finding of, i64 its_index, u64 its_count) {
+    // The first finding is the likeliest cause of the rest.
+    if (raised) return;
     index = its_index;
     count = its_count;
     __threadfence_system();

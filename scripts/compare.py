@@ -26,6 +26,8 @@ import results
 import training
 from results import Id, Run
 
+# These print reports of their own.
+STANDALONE = {*training.BENCHES, "decoding", "recompute"}
 HEADLINES = {"clone", "fake_e4m3", "dynamic_e4m3", "mxfp8_fake", "rand", "randn", "dropout"}
 USUAL_ELEMENTS = {"cpu": 2**20, "cuda": 2**28}
 SAMPLED = ["--warm-up-time=0.05", "--measurement-time=0.15", "--nresamples=1001"]
@@ -269,7 +271,7 @@ def main() -> None:
         race.run(deadline)
     parts = ["# Comparison with the peers\n", *(race.markdown("##") for race in races)]
 
-    others = [path for name, path in benches.items() if name not in training.BENCHES]
+    others = [path for name, path in benches.items() if name not in STANDALONE]
     seconds = deadline - time.monotonic()
     comparison = Comparison(others, args.device, seconds, pattern, args.quick, threads)
     runs = []

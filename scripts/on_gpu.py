@@ -193,10 +193,21 @@ class Target:
             verdict = f"FAILED ({verdict})"
         return Section(verdict, "\n".join(race.markdown("###") for race in races))
 
+    def decoding(self, deadline: float) -> Section:
+        benches = [path for path in executables("benches") if path.name == "decoding"]
+        if not benches or not re.search(self.bench_filter or "", "decoding/cuda/"):
+            return Section("skipped: it is not in this bundle, or not selected")
+        sizes = ["--side=128", "--bytes=100000"] * IS_REHEARSAL
+        outcome = processes.run([benches[0], "cuda", *sizes], deadline, self.env)
+        if outcome.status == 0:
+            return Section("measured", outcome.stdout)
+        verdict = "unfinished" if outcome.status is None else "FAILED"
+        return Section(f"{verdict}: {text(outcome.cause())}", outcome.stdout)
+
     def benchmarks(self, deadline: float) -> Section:
         seconds, threads = deadline - time.monotonic(), [compare.cores()]
         comparison = compare.Comparison(
-            [path for path in executables("benches") if path.name not in training.BENCHES],
+            [path for path in executables("benches") if path.name not in compare.STANDALONE],
             "cuda",
             seconds,
             self.bench_filter,
@@ -250,7 +261,8 @@ PARTS: dict[str, tuple[Callable[[Target, float], Section], float]] = {
     "tests": (Target.tests, 2.0),
     "sanitizer": (Target.sanitizer, 2.5),
     "training": (Target.training_step, 2.0),
-    "benchmarks": (Target.benchmarks, 3.0),
+    "decoding": (Target.decoding, 0.5),
+    "benchmarks": (Target.benchmarks, 2.5),
 }
 
 
@@ -291,7 +303,7 @@ def main() -> None:
         help="only the benchmarks whose CASE/DEVICE/DTYPE/ELEMENTS matches",
     )
     parser.add_argument(
-        "--minutes", type=float, help="the limit of each part (default: 2, 2.5, 2 and 3)"
+        "--minutes", type=float, help="the limit of each part (default: 0.5 to 2.5)"
     )
     parser.add_argument(
         "--out",

@@ -159,7 +159,8 @@ def pretrained(deadline: float) -> str:
         "files = [hub.hf_hub_download(sys.argv[1], name) for name in sys.argv[2:]]\n"
         "print(pathlib.Path(files[0]).parent)"
     )
-    command = [sys.executable, "-c", fetch, PRETRAINED, "config.json", "model.safetensors"]
+    files = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
+    command = [sys.executable, "-c", fetch, PRETRAINED, *files]
     return processes.run(command, deadline).stdout.strip() or PRETRAINED
 
 

@@ -27,6 +27,11 @@ unsafe impl<A: GlobalAlloc> GlobalAlloc for Counting<A> {
     }
 }
 
+#[allow(dead_code, reason = "not every benchmark needs it")]
+pub fn live_bytes() -> usize {
+    LIVE.load(Relaxed)
+}
+
 /// The most that `work` holds at once.
 pub fn peak_bytes<E>(work: impl FnOnce() -> Result<(), E>) -> Result<usize, E> {
     let before = LIVE.load(Relaxed);

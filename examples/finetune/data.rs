@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::args::Args;
 use super::llm::pretrained::Pretrained;
-use super::template::Template;
+use super::llm::template::Template;
 
 /// The target that the loss ignores.
 const IGNORED: i64 = -100;
@@ -172,7 +172,7 @@ fn sequence(record: &Value, model: &Pretrained, template: &Template) -> Result<S
                 messages.iter().all(is_whole),
                 "each of the `messages` needs a `role` and a `content`, as strings"
             );
-            (model.tokens(&template.render(record)?, false)?, 1)
+            (model.tokens(&template.render(record, false)?, false)?, 1)
         }
         [
             Value::Null,

@@ -11,7 +11,6 @@ mod history;
 #[path = "../llm/mod.rs"]
 mod llm;
 mod run;
-mod template;
 mod tuned;
 
 use candle_accelerator::CachingAllocator;

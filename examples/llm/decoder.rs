@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use candle_accelerator::nn::kv_cache::KvCache;
+use candle_accelerator::nn::kv_cache::DecodeCache;
 use candle_accelerator::nn::loss::{CrossEntropy, Reduction};
 use candle_accelerator::nn::{self, AttentionOptions, Embedding, Linear, RmsNorm, VarBuilder};
 use candle_core::{DType, Module, Result, Tensor};
@@ -16,24 +16,26 @@ pub struct Decoder {
     norm: RmsNorm,
     head: Linear,
     /// The cosines and the sines of each position.
-    rotation: [Tensor; 2],
+    rotation: [Embedding; 2],
+    /// The key and value heads, and their size.
+    kv_heads: [usize; 2],
     recomputes: bool,
 }
 
-/// The keys and values of the positions so far, for each block.
-pub struct Cache(Vec<KvCache>);
+/// Attention, given the queries, the keys and the values.
+type Attend<'a> = &'a dyn Fn([&Tensor; 3]) -> Result<Tensor>;
 
 impl Decoder {
     /// For sequences of at most `positions` tokens.
     pub fn new(config: &Config, positions: usize, vb: VarBuilder) -> Result<Self> {
         let (width, body) = (config.hidden_size, vb.pp("model"));
-        let embedding = nn::embedding(config.vocab_size, width, body.pp("embed_tokens"))?;
+        let embedding = nn::narrow_embedding(config.vocab_size, width, body.pp("embed_tokens"))?;
         let block = |index| Block::new(config, body.pp("layers").pp(index)).map(Arc::new);
         let blocks = (0..config.num_hidden_layers)
             .map(block)
             .collect::<Result<_>>()?;
         let head = match config.tie_word_embeddings {
-            true => Linear::new(embedding.embeddings().clone(), None),
+            true => embedding.tied_head(),
             false => nn::linear_no_bias(width, config.vocab_size, vb.pp("lm_head"))?,
         };
         let frequencies = config.frequencies();
@@ -44,8 +46,10 @@ impl Decoder {
                     .map(move |turn| function(position as f32 * turn))
             };
             let values = (0..positions).flat_map(row).collect();
-            Tensor::from_vec(values, (positions, frequencies.len()), vb.device())?
+            let table = Tensor::from_vec(values, (positions, frequencies.len()), vb.device())?;
+            table
                 .to_dtype(vb.dtype())
+                .map(|table| Embedding::new(table, frequencies.len()))
         };
         Ok(Self {
             embedding,
@@ -54,6 +58,7 @@ impl Decoder {
             norm: nn::rms_norm(width, config.rms_norm_eps, body.pp("norm"))?,
             head,
             rotation: [table(f32::cos)?, table(f32::sin)?],
+            kv_heads: [config.key_value_heads(), config.head_size()],
             recomputes: false,
         })
     }
@@ -65,36 +70,75 @@ impl Decoder {
 
     /// The cross-entropy of `targets`, summed over those that are not -100. Both are `[batch, length]`.
     pub fn summed_loss(&self, tokens: &Tensor, targets: &Tensor) -> Result<Tensor> {
-        let (mut x, rotation) = (self.embed(tokens)?, self.rotation(0, tokens)?);
+        let loss = CrossEntropy::new().reduction(Reduction::Sum);
+        loss.of_linear(
+            &self.norm.forward(&self.hidden(tokens)?)?,
+            self.head.try_weight()?,
+            targets,
+        )
+    }
+
+    /// The logits of what follows whole sequences, as `[batch, vocabulary]`.
+    pub fn last_logits(&self, tokens: &Tensor) -> Result<Tensor> {
+        self.logits(&self.hidden(tokens)?)
+    }
+
+    /// With room for `batch` sequences, as long as the decoder takes them.
+    pub fn cache(&self, batch: usize) -> Result<DecodeCache> {
+        let (table, [heads, size]) = (self.rotation[0].embeddings(), self.kv_heads);
+        DecodeCache::new(
+            self.blocks.len(),
+            [batch, heads, table.dim(0)?, size],
+            table.dtype(),
+            table.device(),
+        )
+    }
+
+    /// As [`last_logits`](Self::last_logits), for tokens that follow those in the cache.
+    pub fn next_logits(&self, tokens: &Tensor, cache: &mut DecodeCache) -> Result<Tensor> {
+        cache.extend(tokens.dim(1)?, |step| {
+            let [cos, sin] = self
+                .rotation
+                .each_ref()
+                .map(|table| table.forward(step.positions()));
+            let (mut x, rotation) = (self.embed(tokens)?, [cos?, sin?]);
+            for (layer, block) in self.blocks.iter().enumerate() {
+                x = block.forward(&x, &rotation, &|[q, k, v]| {
+                    step.attend(layer, q, k, v, &AttentionOptions::new())
+                })?;
+            }
+            self.logits(&x)
+        })
+    }
+
+    fn hidden(&self, tokens: &Tensor) -> Result<Tensor> {
+        let (mut x, rotation) = (
+            self.embed(tokens)?,
+            self.rotation
+                .each_ref()
+                .map(|table| table.embeddings().clone()),
+        );
         for block in &self.blocks {
             let (block, rotation) = (block.clone(), rotation.clone());
-            let run = move |x: &Tensor| block.forward(x, &rotation, None);
+            let causal = |[q, k, v]: [&Tensor; 3]| {
+                nn::attention(q, k, v, &AttentionOptions::new().causal(true))
+            };
+            let run = move |x: &Tensor| block.forward(x, &rotation, &causal);
             x = if self.recomputes {
                 nn::recompute(&x, run)?
             } else {
                 run(&x)?
             };
         }
-        let loss = CrossEntropy::new().reduction(Reduction::Sum);
-        loss.of_linear(&self.norm.forward(&x)?, self.head.weight(), targets)
+        Ok(x)
     }
 
-    pub fn cache(&self) -> Cache {
-        Cache(vec![
-            KvCache::new(2, self.rotation[0].dims()[0]);
-            self.blocks.len()
-        ])
-    }
-
-    /// The logits of what follows `tokens`, which follow those in the cache, as `[batch, vocabulary]`.
-    pub fn next_logits(&self, tokens: &Tensor, Cache(caches): &mut Cache) -> Result<Tensor> {
-        let rotation = self.rotation(caches.first().map_or(0, KvCache::current_seq_len), tokens)?;
-        let mut x = self.embed(tokens)?;
-        for (block, cache) in self.blocks.iter().zip(caches) {
-            x = block.forward(&x, &rotation, Some(cache))?;
-        }
-        self.head
-            .forward(&self.norm.forward(&x.get_on_dim(1, x.dim(1)? - 1)?)?)
+    fn logits(&self, hidden: &Tensor) -> Result<Tensor> {
+        self.head.forward(
+            &self
+                .norm
+                .forward(&hidden.get_on_dim(1, hidden.dim(1)? - 1)?)?,
+        )
     }
 
     /// As in transformers, looking the padding token up does not train it.
@@ -107,14 +151,6 @@ impl Decoder {
         is_padding
             .broadcast_as(x.shape())?
             .where_cond(&x.detach(), &x)
-    }
-
-    fn rotation(&self, start: usize, tokens: &Tensor) -> Result<[Tensor; 2]> {
-        let [cos, sin] = self
-            .rotation
-            .each_ref()
-            .map(|table| table.narrow(0, start, tokens.dim(1)?));
-        Ok([cos?, sin?])
     }
 }
 
@@ -171,24 +207,14 @@ impl Block {
         })
     }
 
-    fn forward(
-        &self,
-        x: &Tensor,
-        rotation: &[Tensor; 2],
-        cache: Option<&mut KvCache>,
-    ) -> Result<Tensor> {
-        let x = (x + self.attend(&self.attention_norm.forward(x)?, rotation, cache)?)?;
+    fn forward(&self, x: &Tensor, rotation: &[Tensor; 2], attend: Attend) -> Result<Tensor> {
+        let x = (x + self.attend(&self.attention_norm.forward(x)?, rotation, attend)?)?;
         let normed = self.mlp_norm.forward(&x)?;
         let gated = nn::ops::silu_mul(&self.gate.forward(&normed)?, &self.up.forward(&normed)?)?;
         x + self.down.forward(&gated)?
     }
 
-    fn attend(
-        &self,
-        x: &Tensor,
-        [cos, sin]: &[Tensor; 2],
-        cache: Option<&mut KvCache>,
-    ) -> Result<Tensor> {
+    fn attend(&self, x: &Tensor, [cos, sin]: &[Tensor; 2], attend: Attend) -> Result<Tensor> {
         let (batch, length, _) = x.dims3()?;
         let heads = |index: usize| {
             let heads =
@@ -198,11 +224,7 @@ impl Block {
             heads.apply(&self.head_norms.get(index))?.transpose(1, 2)
         };
         let turned = |index| nn::rotary_emb::rope(&heads(index)?, cos, sin);
-        let (q, mut k, mut v) = (turned(0)?, turned(1)?, heads(2)?);
-        if let Some(cache) = cache {
-            (k, v) = cache.append(&k, &v)?;
-        }
-        let attended = nn::attention(&q, &k, &v, &AttentionOptions::new().causal(true))?;
+        let attended = attend([&turned(0)?, &turned(1)?, &heads(2)?])?;
         self.output
             .forward(&attended.transpose(1, 2)?.reshape((batch, length, ()))?)
     }

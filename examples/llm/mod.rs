@@ -8,4 +8,6 @@ pub mod hub;
 pub mod plot;
 pub mod pretrained;
 pub mod progress;
+pub mod scheme;
+pub mod template;
 pub mod text;

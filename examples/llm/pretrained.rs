@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Error, Result, ensure};
-use candle_accelerator::fp8::{self, Stored};
+use candle_accelerator::fp8::Stored;
 use candle_accelerator::nn::Fp8Checkpoint;
 use candle_core::DType;
 use serde_json::Value;
@@ -90,16 +90,12 @@ impl Pretrained {
 
     /// Writes this model with other weights, whose plain ones have `dtype`, into a folder that exists.
     pub fn write(&self, folder: &Path, weights: Vec<(&str, Stored)>, dtype: DType) -> Result<()> {
-        fp8::save(folder.join("model.safetensors"), weights)?;
         for file in ["tokenizer.json"].iter().chain(&EXTRAS) {
             if self.folder.join(file).exists() {
                 fs::write(folder.join(file), fs::read(self.folder.join(file))?)?;
             }
         }
         let mut json = self.json.clone();
-        // If the source was quantised, its description no longer holds.
-        json.as_object_mut()
-            .and_then(|fields| fields.remove("quantization_config"));
         for key in ["dtype", "torch_dtype"] {
             json[key] = match dtype {
                 DType::BF16 => "bfloat16".into(),
@@ -107,9 +103,6 @@ impl Pretrained {
                 _ => "float32".into(),
             };
         }
-        Ok(fs::write(
-            folder.join("config.json"),
-            format!("{json:#}\n"),
-        )?)
+        Ok(Fp8Checkpoint::save(folder, &json.to_string(), weights)?)
     }
 }

@@ -2,14 +2,13 @@
 //!
 //! ```text
 //! cargo run --release --example llm_fp8 -- README.md
-//! cargo run --release --example llm_fp8 -- --prompt "The capital of France is" --save smol-fp8
+//! cargo run --release --example llm_fp8 -- --format e4m3:row --save smol-fp8
 //! ```
 
 #[path = "../llm/mod.rs"]
 mod llm;
 mod model;
 mod run;
-mod scheme;
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -21,14 +20,14 @@ use clap::Parser;
 use indicatif::HumanBytes;
 
 use llm::pretrained::{DEFAULT_MODEL, Pretrained};
+use llm::scheme::Scheme;
 use model::Model;
-use scheme::Scheme;
 
-/// Compares narrow formats on a Llama or a Qwen, generates with one, or saves the model in it.
+/// Compares narrow formats on a Llama or a Qwen, or saves the model in one.
 #[derive(Parser)]
 struct Args {
     /// A UTF-8 file to measure perplexity on
-    #[arg(required_unless_present_any = ["prompt", "save"])]
+    #[arg(required_unless_present = "save")]
     text: Option<PathBuf>,
     /// A name on the Hugging Face Hub, or a folder
     #[arg(long, default_value = DEFAULT_MODEL)]
@@ -46,15 +45,9 @@ struct Args {
     /// The text is scored in separate windows of this many tokens
     #[arg(long, default_value = "512")]
     context: NonZeroUsize,
-    /// The format for --prompt and --save
+    /// The format for --save
     #[arg(long, default_value = "e4m3:row")]
     format: Scheme,
-    /// A text for the model to continue
-    #[arg(long)]
-    prompt: Option<String>,
-    /// The most tokens to add to the prompt
-    #[arg(long, default_value_t = 64)]
-    new_tokens: usize,
     /// A new folder to save the quantised model in
     #[arg(long)]
     save: Option<PathBuf>,
@@ -83,12 +76,6 @@ fn main() -> Result<()> {
 
     if let Some(text) = text {
         compare(&model, &text, &args)?;
-    }
-    if let Some(prompt) = &args.prompt {
-        println!(
-            "{}",
-            run::generate(&model, args.format, prompt, args.new_tokens)?
-        );
     }
     if let Some(target) = &args.save {
         let saved = model.save(args.format, target);

@@ -12,7 +12,7 @@ use indicatif::ProgressIterator;
 use super::llm::decoder::Decoder;
 use super::llm::pretrained::Pretrained;
 use super::llm::progress;
-use super::scheme::Scheme;
+use super::llm::scheme::Scheme;
 
 /// Embeddings, norms and the output head stay as they are, as in published FP8 models.
 fn is_rounded(name: &str) -> bool {
@@ -42,7 +42,7 @@ impl Model {
     /// With rounded weights, for sequences of at most `positions` tokens.
     pub fn load(&self, scheme: Scheme, positions: usize) -> Result<Decoder> {
         let weights = match scheme.quantizer() {
-            Some(quantizer) => nn::emulate_weights(self.weights.clone(), quantizer, is_rounded),
+            Some(quantizer) => nn::quantize_weights(self.weights.clone(), quantizer, is_rounded),
             None => self.weights.clone(),
         };
         Ok(Decoder::new(&self.source.config, positions, weights)?)
@@ -72,7 +72,7 @@ impl Model {
         Ok(Survey { bytes, worst })
     }
 
-    /// Makes a folder that [`Pretrained::open`] reads. It appears whole or not at all.
+    /// Makes a folder that [`Pretrained::open`] reads, as transformers does for most formats. It appears whole or not at all.
     pub fn save(&self, scheme: Scheme, target: &Path) -> Result<()> {
         ensure!(!target.exists(), "{} already exists", target.display());
         let parent = std::path::absolute(target)?.with_file_name("");

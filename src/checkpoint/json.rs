@@ -4,6 +4,8 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
+use jiter::serde::JiterDeserializer;
+use serde::Deserialize;
 use serde_json::Value;
 
 use crate::error::{Error, Result};
@@ -22,9 +24,13 @@ pub(super) fn read_json(path: &Path) -> Result<Value> {
     if len as u64 > MAX_JSON_BYTES {
         return Err(invalid(format!("it is over {MAX_JSON_BYTES} bytes")));
     }
-    // Python writes this word for an infinite number, and the configurations of Mamba models hold it.
-    let text = text
-        .trim_start_matches('\u{feff}')
-        .replace(" Infinity", " 1e308");
-    serde_json::from_str(&text).map_err(|error| invalid(error.to_string()))
+    parse(&text).map_err(invalid)
+}
+
+/// Python writes `NaN` and `Infinity`, which the configurations of Mamba models hold. They become null.
+pub(super) fn parse(text: &str) -> Result<Value, String> {
+    let bytes = text.trim_start_matches('\u{feff}').as_bytes();
+    let mut parser = JiterDeserializer::new(bytes).with_allow_inf_nan();
+    let value = Value::deserialize(&mut parser).and_then(|value| parser.finish().map(|()| value));
+    value.map_err(|error| error.description(bytes))
 }

@@ -283,14 +283,14 @@ impl Checkpoint {
         self.descriptions.as_ref()?.get(name)
     }
 
-    fn info(&self, name: &str) -> Result<&TensorInfo> {
+    pub(super) fn info(&self, name: &str) -> Result<&TensorInfo> {
         self.header.info(name).ok_or_else(|| {
             let path = self.source.path.display();
             Error::argument("fp8::Checkpoint", format!("{path} has no tensor {name:?}"))
         })
     }
 
-    fn bytes(&self, name: &str) -> Result<Vec<u8>> {
+    pub(super) fn bytes(&self, name: &str) -> Result<Vec<u8>> {
         let (start, end) = self.info(name)?.data_offsets;
         let what = format!("tensor {name:?}");
         self.source

@@ -18,7 +18,7 @@ impl Encoding {
     pub(super) fn new(dtype: Dtype, tensor_scale: Option<f32>) -> Self {
         match tensor_scale {
             Some(tensor_scale) => Self::E4M3(Format::E4M3.codec(), tensor_scale),
-            None if dtype == Dtype::F8_E8M0 => Self::E8M0,
+            None if matches!(dtype, Dtype::F8_E8M0 | Dtype::U8) => Self::E8M0,
             None => Self::F32,
         }
     }

@@ -45,12 +45,13 @@ pub fn save(
     let named = tensors
         .into_iter()
         .map(|(name, stored)| (name.into(), stored.into()));
-    write(path.as_ref(), &named.collect::<Vec<_>>())
+    write_tensors(path.as_ref(), &named.collect::<Vec<_>>())
 }
 
 /// Where a part's bytes come from.
-enum Source<'a> {
+pub(super) enum Source<'a> {
     Whole(&'a Tensor),
+    Reciprocal(&'a Tensor),
     Codes(&'a Quantized),
     Scales(&'a Quantized),
 }
@@ -59,7 +60,7 @@ fn refusal(name: &str, reason: &str) -> Error {
     Error::argument("fp8::save", format!("tensor {name:?} {reason}"))
 }
 
-fn write(path: &Path, tensors: &[(String, Stored)]) -> Result<()> {
+pub(super) fn write_tensors(path: &Path, tensors: &[(String, Stored)]) -> Result<()> {
     let (mut parts, mut descriptions) = (Vec::new(), Descriptions::new());
     for (name, stored) in tensors {
         match stored {
@@ -77,9 +78,18 @@ fn write(path: &Path, tensors: &[(String, Stored)]) -> Result<()> {
             }
         }
     }
+    write_parts(path, parts, Some(&descriptions))
+}
+
+/// Without `descriptions`, the file is in another program's layout.
+pub(super) fn write_parts(
+    path: &Path,
+    mut parts: Vec<(Part, Source)>,
+    descriptions: Option<&Descriptions>,
+) -> Result<()> {
     // The widest come first, so that every part is aligned for a reader that maps the file.
     parts.sort_by(|(a, _), (b, _)| b.dtype.cmp(&a.dtype).then_with(|| a.name.cmp(&b.name)));
-    let header = header(parts.iter().map(|(part, _)| part), &descriptions)?;
+    let header = header(parts.iter().map(|(part, _)| part), descriptions)?;
 
     let failed = |cause| Error::io(path, cause);
     atomically(path, |file| {
@@ -116,7 +126,7 @@ pub(super) fn atomically(
     Ok(())
 }
 
-fn plain_part(name: &str, tensor: &Tensor) -> Result<Part> {
+pub(super) fn plain_part(name: &str, tensor: &Tensor) -> Result<Part> {
     let dtype = tensor.dtype();
     if matches!(
         dtype,
@@ -138,9 +148,12 @@ fn plain_part(name: &str, tensor: &Tensor) -> Result<Part> {
 /// The header, with its length before it. Equal contents give equal bytes.
 fn header<'a>(
     parts: impl Iterator<Item = &'a Part>,
-    descriptions: &Descriptions,
+    descriptions: Option<&Descriptions>,
 ) -> Result<Vec<u8>> {
-    let ours = json!({ "format": "pt", metadata::KEY: metadata::encode(descriptions) });
+    let mut ours = json!({ "format": "pt" });
+    if let Some(descriptions) = descriptions {
+        ours[metadata::KEY] = metadata::encode(descriptions).into();
+    }
     let mut entries = Map::from_iter([("__metadata__".to_owned(), ours)]);
     let mut start = 0;
     for Part { name, dtype, dims } in parts {
@@ -176,6 +189,7 @@ fn bytes(part: &Part, source: &Source) -> Result<Vec<u8>> {
     };
     match source {
         Source::Whole(tensor) => raw(tensor),
+        Source::Reciprocal(scale) => Ok(scale.to_scalar::<f32>()?.recip().to_le_bytes().into()),
         Source::Codes(quantized) => raw(&quantized.packed_codes()?),
         Source::Scales(Quantized {
             scale_inv,

@@ -14,6 +14,35 @@ pub(crate) enum Target<'a> {
     Cuda(&'a mut candle_core::CudaStorage),
 }
 
+impl<'a> Target<'a> {
+    /// The values of a contiguous view on the CPU.
+    pub(crate) fn values<T: WithDType>(self, layout: &Layout) -> Result<&'a mut [T]> {
+        match self {
+            Self::Cpu(storage) => cpu_values_mut(storage, layout),
+            #[cfg(feature = "cuda")]
+            Self::Cuda(_) => Err(crate::Error::argument(
+                "storage",
+                "expected a tensor on the CPU",
+            )),
+        }
+    }
+
+    /// The values of a contiguous view on a GPU.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn gpu_values<T: super::Element>(
+        self,
+        layout: &Layout,
+    ) -> Result<cudarc::driver::CudaViewMut<'a, T>> {
+        match self {
+            Self::Cpu(_) => Err(crate::Error::argument(
+                "storage",
+                "expected a tensor on a GPU",
+            )),
+            Self::Cuda(storage) => super::gpu::view_mut(storage, layout),
+        }
+    }
+}
+
 /// Lends `tensor`'s storage to `body`.
 pub(crate) fn edit(
     op: &'static str,
@@ -32,11 +61,7 @@ pub(crate) fn edit_values<T: WithDType>(
     tensor: &Tensor,
     body: impl FnOnce(&mut [T]) -> Result<()>,
 ) -> Result<()> {
-    edit(op, tensor, |target| match target {
-        Target::Cpu(storage) => body(cpu_values_mut(storage, tensor.layout())?),
-        #[cfg(feature = "cuda")]
-        Target::Cuda(_) => Err(crate::Error::argument(op, "expected a tensor on the CPU")),
-    })
+    edit(op, tensor, |target| body(target.values(tensor.layout())?))
 }
 
 struct Edit<F>(&'static str, Cell<Option<F>>);

@@ -1,9 +1,12 @@
 //! The embedding layer.
 
-use candle_core::{D, Module, Result, Tensor};
+use candle_core::{D, Module, Result, Tensor, TensorId};
 use candle_nn::VarBuilder;
 
+use super::Linear;
+use super::builders::offer::{Offer, asking};
 use crate::error::Error;
+use crate::ops::linear::Weight;
 
 /// Rows of a table, by U8, U32 or I64 indices of any shape.
 ///
@@ -12,7 +15,9 @@ use crate::error::Error;
 /// op, optimiser step or `synchronize` on that GPU fails, once the kernel has run.
 #[derive(Clone, Debug)]
 pub struct Embedding {
-    table: Tensor,
+    table: Weight,
+    /// That of the tensor that a builder gave, under which it may have left a note for a tied head.
+    id: TensorId,
     hidden_size: usize,
 }
 
@@ -21,14 +26,20 @@ impl Embedding {
     pub fn new(embeddings: Tensor, hidden_size: usize) -> Self {
         super::builders::note_other_use(&embeddings);
         Self {
-            table: embeddings,
+            id: embeddings.id(),
+            table: Weight::Wide(embeddings),
             hidden_size,
         }
     }
 
-    /// The table.
+    /// The table. A narrow one is widened, as by [`Linear::weight`].
     pub fn embeddings(&self) -> &Tensor {
-        &self.table
+        self.table.wide().unwrap_or(self.table.outline())
+    }
+
+    /// A layer without a bias whose weight is this table. It shares the values, or the codes.
+    pub fn tied_head(&self) -> Linear {
+        Linear::noted(self.id, self.table.clone(), None)
     }
 
     /// The length of a row.
@@ -39,15 +50,19 @@ impl Embedding {
 
 impl Module for Embedding {
     fn forward(&self, indices: &Tensor) -> Result<Tensor> {
-        if self.table.dim(D::Minus1)? != self.hidden_size {
+        let table = match &self.table {
+            Weight::Wide(table) => table,
+            Weight::Narrow(table) => return Ok(table.look_up(indices)?),
+        };
+        if table.dim(D::Minus1)? != self.hidden_size {
             let reason = format!(
                 "the table is {:?}, but the hidden size is {}",
-                self.table.dims(),
+                table.dims(),
                 self.hidden_size
             );
             return Err(Error::argument("Embedding", reason).into());
         }
-        crate::ops::embedding::embedding(&self.table, indices)
+        crate::ops::embedding::embedding(table, indices)
     }
 }
 
@@ -58,4 +73,19 @@ impl Module for Embedding {
 pub fn embedding(in_size: usize, out_size: usize, vb: VarBuilder) -> Result<Embedding> {
     let stock = candle_nn::embedding(in_size, out_size, vb)?;
     Ok(Embedding::new(stock.embeddings().clone(), out_size))
+}
+
+/// As [`embedding()`], but a table from [`quantize_weights`](super::quantize_weights) or an
+/// [`Fp8Checkpoint`](super::Fp8Checkpoint) stays in its codes. Take a head from
+/// [`tied_head`](Embedding::tied_head), since [`embeddings`](Embedding::embeddings) would widen it.
+///
+/// # Errors
+/// If `vb` cannot give it in this size.
+pub fn narrow_embedding(in_size: usize, out_size: usize, vb: VarBuilder) -> Result<Embedding> {
+    let (mut layer, answer) = asking(|| embedding(in_size, out_size, vb))?;
+    answer.ensure_not_stale(layer.embeddings())?;
+    if let Some(Offer::Narrow(narrow)) = answer.for_weight(layer.embeddings()) {
+        layer.table = Weight::Narrow(narrow);
+    }
+    Ok(layer)
 }

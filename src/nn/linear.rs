@@ -2,17 +2,20 @@
 
 use std::sync::Arc;
 
-use candle_core::{Module, Result, Tensor};
+use candle_core::{Module, Result, Tensor, TensorId};
 use candle_nn::VarBuilder;
 
+use super::builders::offer::{Offer, asking};
 use super::builders::{Change, claim_changes};
 use crate::dispatch::{Modes, Precision};
-use crate::ops::linear::{self as op, Adapter};
+use crate::fp8::Quantizer;
+use crate::ops::linear::{self as op, Adapter, Weight};
 
 /// `x weightᵀ + bias`, from `[..., in]` to `[..., out]`.
 ///
 /// It rounds its operands as [`autocast`](crate::autocast) asks, unless it is [pinned](Self::pinned).
-/// A frozen weight costs no work in the backward pass.
+/// A frozen weight costs no work in the backward pass. One from [`quantize_weights`](super::quantize_weights)
+/// or an [`Fp8Checkpoint`](super::Fp8Checkpoint) stays in its codes.
 ///
 /// ```
 /// use candle_accelerator::candle_core::{Device, Module, Tensor};
@@ -25,7 +28,9 @@ use crate::ops::linear::{self as op, Adapter};
 /// ```
 #[derive(Clone, Debug)]
 pub struct Linear {
-    weight: Tensor,
+    weight: Weight,
+    /// What a weight that is being trained goes through in each pass.
+    rounding: Option<Quantizer>,
     bias: Option<Tensor>,
     pinned: Option<Precision>,
     adapter: Option<Arc<Adapter>>,
@@ -34,13 +39,19 @@ pub struct Linear {
 impl Linear {
     /// A layer with a weight of `[out, in]` and a bias of `[out]`.
     pub fn new(weight: Tensor, bias: Option<Tensor>) -> Self {
+        Self::noted(weight.id(), Weight::Wide(weight), bias)
+    }
+
+    /// With whatever a builder has noted for the tensor that had this id.
+    pub(super) fn noted(id: TensorId, weight: Weight, bias: Option<Tensor>) -> Self {
         let (mut pinned, mut adapter) = (None, None);
-        claim_changes(&weight, |change| match change {
+        claim_changes(id, |change| match change {
             Change::Pin(precision) => pinned = pinned.or(Some(*precision)),
-            Change::Adapt(own) => adapter = Some(own.clone()),
+            Change::Adapt(own, _) => adapter = Some(own.clone()),
         });
         Self {
             weight,
+            rounding: None,
             bias,
             pinned,
             adapter,
@@ -54,10 +65,22 @@ impl Linear {
         Self { pinned, ..self }
     }
 
-    /// The weight. With a [`Lora`](super::Lora) adapter it has only the shape, dtype and device: its
-    /// values are NaN, and a gradient through it is an error.
+    /// The weight. A narrow one is widened by the first call, and then takes both its sizes. If that fails
+    /// the values are NaN, and [`try_weight`](Self::try_weight) says why. For a variable that is rounded in
+    /// each pass, this is the variable.
+    ///
+    /// With a [`Lora`](super::Lora) adapter it has only the shape, dtype and device: its values are NaN,
+    /// and a gradient through it is an error.
     pub fn weight(&self) -> &Tensor {
-        &self.weight
+        self.weight.wide().unwrap_or(self.weight.outline())
+    }
+
+    /// As [`weight`](Self::weight), for a caller that can fail.
+    ///
+    /// # Errors
+    /// If a narrow weight has yet to be widened, and memory runs out or a graph is being captured.
+    pub fn try_weight(&self) -> Result<&Tensor> {
+        Ok(self.weight.wide()?)
     }
 
     /// The bias, if there is one.
@@ -70,9 +93,10 @@ impl Linear {
     }
 
     pub(super) fn forward_as(&self, op: op::Linear, x: &Tensor) -> Result<Tensor> {
-        match &self.adapter {
-            Some(adapter) => adapter.apply(op, x, self.bias()),
-            None => op.apply(x, &self.weight, self.bias()),
+        match (&self.adapter, self.rounding) {
+            (Some(adapter), _) => adapter.apply(op, x, self.bias()),
+            (None, Some(quantizer)) => op.apply(x, &quantizer.emulate(self.weight())?, self.bias()),
+            (None, None) => self.weight.apply(op, x, self.bias()),
         }
     }
 }
@@ -112,5 +136,19 @@ pub fn linear_no_bias(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<L
 /// # Errors
 /// If `vb` cannot give the tensors in these sizes.
 pub fn linear_b(in_dim: usize, out_dim: usize, bias: bool, vb: VarBuilder) -> Result<Linear> {
-    candle_nn::linear_b(in_dim, out_dim, bias, vb).map(Into::into)
+    let (stock, answer) = asking(|| candle_nn::linear_b(in_dim, out_dim, bias, vb))?;
+    let given = stock.weight();
+    let (weight, rounding) = match answer.for_weight(given) {
+        Some(Offer::Narrow(narrow)) => (Weight::Narrow(narrow), None),
+        Some(Offer::Trained(variable, quantizer)) => (Weight::Wide(variable), Some(quantizer)),
+        None => (Weight::Wide(given.clone()), None),
+    };
+    let layer = Linear {
+        rounding,
+        ..Linear::noted(given.id(), weight, stock.bias().cloned())
+    };
+    if layer.adapter.is_none() {
+        answer.ensure_not_stale(layer.weight.outline())?;
+    }
+    Ok(layer)
 }

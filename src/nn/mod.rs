@@ -12,13 +12,14 @@
 //! be captured in a [`Graph`](crate::Graph). For F64, and on Metal, they are made of candle's ops.
 //!
 //! Beyond candle-nn there are [`attention()`], [`ops::silu_mul`], [`loss::CrossEntropy`], seeded
-//! weights from [`var_builder()`], FP8 layers and checkpoints, and for training [`as_variables`],
+//! weights from [`var_builder()`], FP8 layers and checkpoints, for serving [`quantize_weights`] and
+//! [`kv_cache::DecodeCache`], and for training [`as_variables`],
 //! [`Lora`], [`recompute()`], the tools of [`optim`] and [`TrainingState`].
 
 pub mod activation;
 pub mod attention;
 pub mod batch_norm;
-mod builders;
+pub(crate) mod builders;
 pub mod cpu_flash_attention;
 mod dropout;
 pub mod embedding;
@@ -55,10 +56,11 @@ pub use crate::ops::recompute::{recompute, recompute_many};
 pub use activation::{Activation, PReLU, prelu};
 pub use batch_norm::{BatchNorm, BatchNormConfig, batch_norm};
 pub use builders::{
-    Lora, as_variables, emulate_weights, pin_precision, var_builder, var_builder_with,
+    Lora, as_variables, emulate_weights, pin_precision, quantize_weights, var_builder,
+    var_builder_with,
 };
 pub use dropout::{Dropout, dropout};
-pub use embedding::{Embedding, embedding};
+pub use embedding::{Embedding, embedding, narrow_embedding};
 pub use fp8_linear::{Fp8Linear, fp8_linear, fp8_linear_no_bias};
 pub use layer_norm::{
     LayerNorm, LayerNormConfig, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm,

@@ -45,7 +45,7 @@ pub(super) fn downloaded(indices: &Tensor) -> candle_core::Result<Vec<i64>> {
 }
 
 #[cfg(feature = "cuda")]
-pub(super) use gpu::OnGpu;
+pub(super) use gpu::{Indices, OnGpu};
 
 #[cfg(feature = "cuda")]
 mod gpu {
@@ -63,7 +63,7 @@ mod gpu {
     }
 
     /// `Indices` in `indices.cuh`.
-    #[derive(Clone, Copy)]
+    #[derive(Clone, Copy, Default)]
     #[repr(C)]
     pub(in crate::ops) struct Indices {
         address: CUdeviceptr,

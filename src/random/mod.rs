@@ -29,10 +29,12 @@ mod math;
 mod multinomial;
 pub(crate) mod philox;
 mod state;
+mod tokens;
 mod torch;
 
 pub(crate) use defaults::{GpuSeed, Snapshot, seed_all_gpus, seed_gpu};
 pub use defaults::{default_generator, fork_rng, initial_seed, manual_seed, set_state, state};
 pub use generator::Generator;
 pub use state::State;
+pub use tokens::TokenSampler;
 pub use torch::TorchGenerator;

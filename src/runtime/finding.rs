@@ -10,15 +10,19 @@ pub(crate) enum Finding {
     BadTarget,
     SkippedSteps,
     OtherOutput,
+    FullCache,
+    BadLogits,
 }
 
 impl Finding {
     #[cfg(feature = "cuda")]
-    pub(super) const ALL: [Self; 4] = [
+    pub(super) const ALL: [Self; 6] = [
         Self::BadIndex,
         Self::BadTarget,
         Self::SkippedSteps,
         Self::OtherOutput,
+        Self::FullCache,
+        Self::BadLogits,
     ];
 
     pub(crate) const fn op(self) -> &'static str {
@@ -27,6 +31,8 @@ impl Finding {
             Self::BadTarget => "cross_entropy",
             Self::SkippedSteps => "AdamW",
             Self::OtherOutput => "recompute",
+            Self::FullCache => "DecodeCache",
+            Self::BadLogits => "TokenSampler",
         }
     }
 
@@ -45,6 +51,13 @@ impl Finding {
             Self::OtherOutput => "the block gave another output the second time; it must keep no \
                  state, and draw only from this crate's generators on the calling thread"
                 .into(),
+            Self::FullCache => format!(
+                "the cache is full: sequence {index} would outgrow its {count} positions; truncate \
+                 it, or make a larger cache"
+            ),
+            Self::BadLogits => {
+                format!("row {index} of the logits holds NaN or infinity, or only minus infinity")
+            }
         }
     }
 }

@@ -21,6 +21,7 @@ mod platform;
 mod published_checkpoints;
 mod random;
 mod scopes;
+mod serving;
 mod timer;
 mod training;
 mod transfer;

@@ -5,15 +5,16 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use safetensors::Dtype;
 use serde_json::Value;
 
 use crate::checkpoint::json::read_json;
 use crate::error::{Error, Result};
 use crate::fp8::Checkpoint;
 
-const SINGLE: &str = "model.safetensors";
+pub(super) const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
-const CONFIG: &str = "config.json";
+pub(super) const CONFIG: &str = "config.json";
 
 #[derive(Debug)]
 pub(super) struct Files {
@@ -125,19 +126,32 @@ impl Files {
         self.holding(name)?.shape(name)
     }
 
-    /// The model's `config.json`, or null if it has none.
-    pub(super) fn config(&self) -> Result<Value> {
-        match read_json(&self.folder.join(CONFIG)) {
+    pub(super) fn dtype(&self, name: &str) -> Option<Dtype> {
+        Some(self.holding(name)?.info(name).ok()?.dtype)
+    }
+
+    pub(super) fn bytes(&self, name: &str) -> Result<Vec<u8>> {
+        self.holding(name)
+            .ok_or_else(|| self.invalid(name, "is missing"))?
+            .bytes(name)
+    }
+
+    /// A file beside the weights, or null if there is none.
+    pub(super) fn json(&self, file: &str) -> Result<Value> {
+        match read_json(&self.folder.join(file)) {
             Err(Error::Io { cause, .. }) if cause.kind() == io::ErrorKind::NotFound => {
                 Ok(Value::Null)
             }
-            config => config,
+            json => json,
         }
     }
 
     pub(super) fn invalid(&self, name: &str, reason: impl Display) -> Error {
-        let what = format!("checkpoint in {}", self.folder.display());
-        Error::data(what, format!("tensor {name:?} {reason}"))
+        self.refusal(format!("tensor {name:?} {reason}"))
+    }
+
+    pub(super) fn refusal(&self, reason: impl Display) -> Error {
+        Error::data(format!("checkpoint in {}", self.folder.display()), reason)
     }
 }
 

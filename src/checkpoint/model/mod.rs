@@ -1,5 +1,7 @@
-//! FP8 checkpoints, ours and published ones, as weights for any stock model.
+//! FP8 and FP4 checkpoints, ours and published ones, as weights for any stock model.
 
+mod declared;
+mod export;
 mod files;
 mod published;
 
@@ -12,23 +14,24 @@ use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
 
 use self::files::Files;
-use self::published::Scale;
+use self::published::Published;
 use crate::error::Result;
-use crate::fp8::{Quantized, Stored};
+use crate::fp8::Stored;
+use crate::nn::builders::offer;
 
-/// A model's weights, some or all of them in FP8, in one safetensors file or several.
+/// A model's weights, some or all of them in FP8 or FP4, in one safetensors file or several.
 ///
-/// It reads what [`fp8::save`](crate::fp8::save) writes, the `weight_scale` of compressed-tensors,
-/// and the `weight_scale_inv` of DeepSeek and Qwen. Tensors that are not quantised load as they
-/// are. Every scale is checked on opening, and each weight is read only when it is asked for.
+/// It reads what this crate, compressed-tensors and ModelOpt write, and the layouts of DeepSeek, Qwen,
+/// Mistral and gpt-oss. Tensors that are not quantised load as they are. Every scale is checked on
+/// opening, and each weight is read only when it is asked for.
 ///
 /// ```
 /// use candle_accelerator::candle_core::{DType, Device};
-/// use candle_accelerator::{candle_nn, nn::Fp8Checkpoint};
+/// use candle_accelerator::nn::{self, Fp8Checkpoint};
 ///
 /// let checkpoint = Fp8Checkpoint::open("tests/fixtures/published/block")?;
 /// let vb = checkpoint.var_builder(DType::F32, &Device::Cpu);
-/// let layer = candle_nn::linear_no_bias(32, 32, vb.pp("model.layers.0.mlp.up_proj"))?;
+/// let layer = nn::linear_no_bias(32, 32, vb.pp("model.layers.0.mlp.up_proj"))?;
 /// # assert_eq!(layer.weight().dtype(), DType::F32);
 /// # Ok::<(), candle_accelerator::Error>(())
 /// ```
@@ -38,9 +41,9 @@ pub struct Fp8Checkpoint(Arc<Contents>);
 #[derive(Debug)]
 struct Contents {
     files: Files,
-    /// Of each weight that another program quantised.
-    scales: BTreeMap<String, Scale>,
-    /// Without the scales, which a model that knows their names would apply a second time.
+    /// The weights that another program quantised.
+    published: BTreeMap<String, Published>,
+    /// Without the parts that those are stored as.
     names: BTreeSet<String>,
 }
 
@@ -50,8 +53,9 @@ impl Fp8Checkpoint {
     ///
     /// # Errors
     /// [`Error::Io`](crate::Error::Io) if a file cannot be read.
-    /// [`Error::InvalidData`](crate::Error::InvalidData), which names the tensor, if a file is
-    /// truncated, a scale is missing, misshapen or not finite, or the scheme is not plain FP8.
+    /// [`Error::InvalidData`](crate::Error::InvalidData), which names the tensor or the setting, if a
+    /// file is truncated, a scale is missing, misshapen or not finite, or the model needs something that
+    /// is not implemented, such as AWQ or rotations of its activations.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         Self::checked(Files::find(path.as_ref())?)
     }
@@ -65,17 +69,42 @@ impl Fp8Checkpoint {
     }
 
     fn checked(files: Files) -> Result<Self> {
-        let scales = published::find_scales(&files)?;
-        let mut names: BTreeSet<_> = files.names().map(str::to_owned).collect();
-        for (weight, scale) in &scales {
-            names.remove(&scale.name);
-            names.remove(&published::zero_point(weight));
+        let (mut names, mut published) = (
+            BTreeSet::from_iter(files.names().map(str::to_owned)),
+            BTreeMap::new(),
+        );
+        for weight in Published::all(&files)? {
+            for part in weight.parts() {
+                names.remove(&part);
+            }
+            published.insert(weight.name.clone(), weight);
         }
+        names.extend(published.keys().cloned());
         Ok(Self(Arc::new(Contents {
             files,
-            scales,
+            published,
             names,
         })))
+    }
+
+    /// Writes a model's tensors, and `config` as its `config.json`, into `folder`, which is made if need be.
+    ///
+    /// The layout is compressed-tensors', which transformers loads. That holds matrices named `LAYER.weight`
+    /// in E4M3 with any scaling, in MXFP4 and in NVFP4, the last three only in whole blocks. If anything
+    /// else is quantised, the layout is that of [`fp8::save`](crate::fp8::save), under a file name and a
+    /// `quant_method` that make other programs refuse the folder.
+    ///
+    /// # Errors
+    /// As `fp8::save`. Also if `config` is not a JSON object, or the folder holds a model in the other layout.
+    pub fn save(
+        folder: impl AsRef<Path>,
+        config: &str,
+        tensors: impl IntoIterator<Item = (impl Into<String>, impl Into<Stored>)>,
+    ) -> Result<()> {
+        let named = tensors
+            .into_iter()
+            .map(|(name, stored)| (name.into(), stored.into()));
+        export::save(folder.as_ref(), config, &named.collect::<Vec<_>>())
     }
 
     /// The tensors, in alphabetical order. A quantised one is one entry with its scales.
@@ -85,7 +114,10 @@ impl Fp8Checkpoint {
 
     /// A tensor's shape, without reading it.
     pub fn shape(&self, name: &str) -> Option<&[usize]> {
-        self.0.files.shape(self.0.names.get(name)?)
+        match self.0.published.get(name) {
+            Some(weight) => Some(&weight.dims),
+            None => self.0.files.shape(self.0.names.get(name)?),
+        }
     }
 
     /// Reads one tensor as it is stored, so that a quantised one stays small.
@@ -95,22 +127,19 @@ impl Fp8Checkpoint {
     pub fn load(&self, name: &str, device: &Device) -> candle_core::Result<Stored> {
         let Contents {
             files,
-            scales,
+            published,
             names,
         } = &*self.0;
-        let Some(file) = files.holding(name).filter(|_| names.contains(name)) else {
-            return Err(candle_core::Error::CannotFindTensor { path: name.into() }.bt());
-        };
-        let Some(scale) = scales.get(name) else {
-            return file.load(name, device);
-        };
-        let scale_inv = Tensor::from_vec(scale.read(files)?, scale.dims.as_slice(), device)?;
-        let codes = file.codes(name, device)?;
-        Ok(Quantized::from_parts(codes, scale_inv, scale.format, scale.scaling)?.into())
+        match (published.get(name), files.holding(name)) {
+            (Some(weight), _) => Ok(weight.load(files)?.to_device(device)?.into()),
+            (None, Some(file)) if names.contains(name) => file.load(name, device),
+            _ => Err(candle_core::Error::CannotFindTensor { path: name.into() }.bt()),
+        }
     }
 
-    /// A builder that gives every weight dequantised to `dtype`. The codes go to `device` and are
-    /// widened there, one tensor at a time.
+    /// A builder for a model that computes in `dtype`. This crate's [`linear`](crate::nn::linear()) and its
+    /// kin keep a quantised weight's codes, as they do with [`quantize_weights`](crate::nn::quantize_weights).
+    /// Whatever else asks gets the values, which are widened on `device`, one tensor at a time.
     pub fn var_builder(&self, dtype: DType, device: &Device) -> VarBuilder<'static> {
         VarBuilder::from_backend(Box::new(self.clone()), dtype, device.clone())
     }
@@ -145,6 +174,21 @@ impl SimpleBackend for Fp8Checkpoint {
             return self
                 .get_unchecked(name, dtype, &Device::Cpu)?
                 .to_device(device);
+        }
+        let Contents {
+            files, published, ..
+        } = &*self.0;
+        let is_quantized = published.contains_key(name)
+            || files
+                .holding(name)
+                .is_some_and(|file| file.is_quantized(name));
+        if is_quantized
+            && self
+                .shape(name)
+                .is_some_and(|dims| offer::wants_codes(dims, dtype, device))
+            && let Stored::Quantized(codes) = self.load(name, &Device::Cpu)?
+        {
+            return Ok(offer::with_codes(codes, dtype, device)?);
         }
         self.load(name, device)?.to_tensor(dtype)
     }

@@ -1,128 +1,374 @@
-//! How other programs store the scales of FP8 weights.
+//! How other programs store narrow weights. `docs/fp8-checkpoints.md` has the table.
 //!
-//! Despite their names, `weight_scale` and `weight_scale_inv` both multiply the decoded code.
+//! One file can mix schemes, so each weight goes by its own tensors' names, dtypes and shapes. Whatever
+//! its name, a block's scale multiplies the decoded code.
 
-use std::collections::BTreeMap;
+use candle_core::{DType, Device, Tensor};
+use safetensors::Dtype;
 
-use candle_core::{CpuStorage, DType, Device, Tensor};
-use serde_json::Value;
-
+use super::declared::Declared;
 use super::files::Files;
-use crate::dispatch;
+use crate::checkpoint::scales::Encoding;
 use crate::error::Result;
-use crate::fp8::{Format, Quantized, Scaling, Stored};
+use crate::fp8::{Format, MxScale, Quantized, Scaling, pack};
 
-const SCALE: &str = "_scale";
-const SCALE_INV: &str = "_scale_inv";
-const ZERO_POINT: &str = "_zero_point";
-/// Parts of schemes that are not plain FP8: packed codes, two levels of scale, reordered groups.
-const FOREIGN_PARTS: [&str; 4] = [
-    "weight_packed",
-    "weight_global_scale",
-    "weight_scale_2",
+/// What a layer's `weight` may have beside it as its scale.
+const SCALES: [&str; 5] = [
+    "weight_scale",
+    "weight_scale_inv",
+    "scale",
+    "qscale_weight",
+    "scale_weight",
+];
+/// Endings of tensors that change what a weight means in ways that we do not implement.
+const FOREIGN_PARTS: [&str; 7] = [
+    "pre_quant_scale",
+    "svdquant_lora_a",
+    "svdquant_lora_b",
     "weight_g_idx",
+    ".qweight",
+    ".qzeros",
+    "weight.absmax",
+];
+/// Endings of tensors that mean nothing unless a weight has claimed them.
+const OWNED_PARTS: [&str; 6] = [
+    "weight_packed",
+    "weight_scale",
+    "weight_scale_inv",
+    "weight_scale_2",
+    "weight_global_scale",
+    "qscale_weight",
 ];
 const DEEPSEEK_BLOCK: Scaling = Scaling::Block {
     rows: 128,
     cols: 128,
 };
 const MX_GROUP: Scaling = Scaling::Block { rows: 1, cols: 32 };
+const MX: Scaling = Scaling::Mx(MxScale::Floor);
 
-/// What turns one weight's codes into values.
+/// A weight that another program quantised.
 #[derive(Debug)]
-pub(super) struct Scale {
-    pub(super) name: String,
-    pub(super) format: Format,
-    pub(super) scaling: Scaling,
-    /// The number of blocks along each of the weight's axes.
-    pub(super) dims: Vec<usize>,
+pub(super) struct Published {
+    /// Under which a model asks for it.
+    pub name: String,
+    /// As a model gets it.
+    pub dims: Vec<usize>,
+    codes: String,
+    scales: String,
+    upper: Option<UpperScale>,
+    format: Format,
+    scaling: Scaling,
+    /// Whether the file has the last two axes the other way round.
+    is_transposed: bool,
 }
 
-impl Scale {
-    pub(super) fn read(&self, files: &Files) -> Result<Vec<f32>> {
-        // MX checkpoints store E8M0 exponents as bytes.
-        let values = numbers(files, &self.name, |byte| {
-            2f64.powi(i32::from(byte) - 127) as f32
-        })?;
-        match values.iter().find(|value| !value.is_finite()) {
-            Some(value) => Err(files.invalid(
-                &self.name,
-                format!("holds {value}, but scales must be finite"),
-            )),
-            None => Ok(values),
+/// NVFP4's scale for the whole tensor.
+#[derive(Debug)]
+enum UpperScale {
+    /// ModelOpt's.
+    Factor(String),
+    /// compressed-tensors'.
+    Divisor(String),
+}
+
+impl Published {
+    /// Every such weight, checked.
+    pub(super) fn all(files: &Files) -> Result<Vec<Self>> {
+        let declared = Declared::read(files)?;
+        let ends_in =
+            |name: &str, endings: &[&str]| endings.iter().any(|ending| name.ends_with(ending));
+        if let Some(name) = files.names().find(|name| ends_in(name, &FOREIGN_PARTS)) {
+            return Err(files.invalid(name, "belongs to a scheme that is not implemented"));
         }
-    }
-}
-
-pub(super) fn zero_point(weight: &str) -> String {
-    format!("{weight}{ZERO_POINT}")
-}
-
-/// The checked scale of every FP8 tensor that our own metadata does not describe.
-pub(super) fn find_scales(files: &Files) -> Result<BTreeMap<String, Scale>> {
-    if let Some(name) = files
-        .names()
-        .find(|name| FOREIGN_PARTS.iter().any(|part| name.ends_with(part)))
-    {
-        return Err(files.invalid(
-            name,
-            "belongs to a scheme other than plain FP8, which cannot be loaded",
-        ));
-    }
-    let mut weights = Vec::new();
-    for name in files.names().filter(|name| !name.ends_with(ZERO_POINT)) {
-        let Some(file) = files.holding(name).filter(|file| !file.is_quantized(name)) else {
-            continue;
+        let mut all = Vec::new();
+        for name in files.names().filter(|name| !is_auxiliary(name)) {
+            if let Some(weight) = Self::of(files, name, &declared)? {
+                weight.check(files)?;
+                all.push(weight);
+            }
+        }
+        let claimed = std::collections::BTreeSet::from_iter(all.iter().flat_map(Self::parts));
+        let is_orphan = |name: &&str| {
+            let is_narrow = files
+                .holding(name)
+                .is_some_and(|file| !file.is_quantized(name) && file.format(name).is_some());
+            (is_narrow && name.ends_with("scale") || ends_in(name, &OWNED_PARTS))
+                && !claimed.contains(*name)
         };
-        let scales = [SCALE, SCALE_INV].map(|suffix| format!("{name}{suffix}"));
-        let scales: Vec<_> = scales
-            .into_iter()
-            .filter(|scale| files.holding(scale).is_some())
-            .collect();
-        // Parameters such as `logit` and `logit_scale` have nothing to do with each other.
-        if file.format(name).is_some() || name.ends_with("weight") && !scales.is_empty() {
-            weights.push((name, file.format(name), scales));
+        match files.names().find(is_orphan) {
+            Some(name) if !declared.is_uncompressed => {
+                Err(files.invalid(name, "belongs to no weight in a layout that we know"))
+            }
+            _ => Ok(all),
         }
     }
-    if weights.is_empty() {
-        return Ok(BTreeMap::new());
-    }
 
-    let declared = Declared::from_config(&files.config()?);
-    let mut found = BTreeMap::new();
-    for (weight, format, scales) in weights {
-        let reason = match (format, scales.as_slice()) {
-            (Some(format), [scale]) => {
-                found.insert(
-                    weight.into(),
-                    checked_scale(files, weight, format, scale, &declared)?,
+    /// The weight whose codes are this tensor, if they are.
+    fn of(files: &Files, codes: &str, declared: &Declared) -> Result<Option<Self>> {
+        let Some(file) = files
+            .holding(codes)
+            .filter(|file| !file.is_quantized(codes))
+        else {
+            return Ok(None);
+        };
+        let (stored, has_bytes) = (
+            files.shape(codes).unwrap_or_default(),
+            matches!(files.dtype(codes), Some(Dtype::U8 | Dtype::I8)),
+        );
+        let weight = |name: &str, dims, scales: &str, format, scaling| Self {
+            name: name.into(),
+            dims,
+            codes: codes.into(),
+            scales: scales.into(),
+            upper: None,
+            format,
+            scaling,
+            is_transposed: false,
+        };
+
+        // gpt-oss. transformers turns its experts round, and OpenAI's own code does not.
+        for (blocks, scales, is_transposed) in
+            [("_blocks", "_scales", true), (".blocks", ".scales", false)]
+        {
+            if let Some(name) = codes.strip_suffix(blocks).filter(|_| has_bytes) {
+                let [leading @ .., _, groups, 16] = stored else {
+                    return Err(files.invalid(
+                        codes,
+                        format!("must be [.., rows, groups, 16], but is {stored:?}"),
+                    ));
+                };
+                let mut dims = [&stored[..=leading.len()], &[32 * groups]].concat();
+                if is_transposed {
+                    dims.swap(leading.len(), leading.len() + 1);
+                }
+                return Ok(Some(Self {
+                    is_transposed,
+                    ..weight(name, dims, &format!("{name}{scales}"), Format::E2M1, MX)
+                }));
+            }
+        }
+
+        let name = codes
+            .strip_suffix("_packed")
+            .filter(|name| name.ends_with("weight"))
+            .unwrap_or(codes);
+        let is_coded = has_bytes || file.format(codes).is_some();
+        let mut scales = match name.strip_suffix("weight") {
+            // A norm may have a `scale` that has nothing to do with its `weight`.
+            Some(layer) => Vec::from_iter(
+                SCALES[..if is_coded { 5 } else { 2 }]
+                    .iter()
+                    .map(|scale| format!("{layer}{scale}")),
+            ),
+            // Nor have parameters such as `logit` and `logit_scale`.
+            None if file.format(codes).is_none() => return Ok(None),
+            None => vec![format!("{name}_scale"), format!("{name}_scale_inv")],
+        };
+        scales.retain(|scale| files.holding(scale).is_some());
+        let reason = match (file.format(codes), &scales[..], stored) {
+            (_, [_, _, ..], _) => format!("has two scales: {}", scales.join(" and ")),
+            (Some(format), [scale], _) => {
+                let scaling = fitting(files, codes, scale, format, declared)?;
+                return Ok(Some(weight(name, stored.into(), scale, format, scaling)));
+            }
+            (Some(format), [], _) => {
+                format!("is {format}, but neither {name}_scale nor {name}_scale_inv exists")
+            }
+            (None, [], _) => return Ok(None),
+            (None, [_], _) if declared.is_uncompressed => return Ok(None),
+            (None, [scale], [leading @ .., pairs])
+                if has_bytes && let Some(scaling) = four_bit_scaling(files, scale) =>
+            {
+                let packed = weight(
+                    name,
+                    [leading, &[2 * pairs]].concat(),
+                    scale,
+                    Format::E2M1,
+                    scaling,
                 );
-                continue;
+                return Ok(Some(Self {
+                    upper: UpperScale::of(files, name, scaling)?,
+                    ..packed
+                }));
             }
-            (None, _) if declared.is_uncompressed => continue,
-            (None, _) => "has a scale but is not FP8, so what its values mean is unknown".into(),
-            (Some(format), []) => {
-                format!("is {format}, but neither {weight}{SCALE} nor {weight}{SCALE_INV} exists")
+            (None, [_], _) => {
+                "has a scale but is not FP8, MXFP4 or NVFP4, so what its values mean is unknown"
+                    .into()
             }
-            (Some(_), _) => format!("has two scales: {}", scales.join(" and ")),
         };
-        return Err(files.invalid(weight, reason));
+        Err(files.invalid(codes, reason))
     }
-    Ok(found)
+
+    fn check(&self, files: &Files) -> Result<()> {
+        if self.name != self.codes && files.holding(&self.name).is_some() {
+            return Err(files.invalid(&self.name, format!("is also stored as {}", self.codes)));
+        }
+        let (needed, stored) = (
+            self.scaling.scale_dims(&self.stored_dims()),
+            files.shape(&self.scales),
+        );
+        if self.format.is_packed() && stored.is_some_and(|stored| stored != needed) {
+            let reason = format!(
+                "is {:?}, but {} in {} needs {needed:?}",
+                stored.unwrap_or_default(),
+                self.name,
+                self.scaling
+            );
+            return Err(files.invalid(&self.scales, reason));
+        }
+        let offsets = self.zero_point();
+        if files.holding(&offsets).is_some()
+            && numbers(files, &offsets, false)?
+                .iter()
+                .any(|&offset| offset != 0.0)
+        {
+            return Err(files.invalid(
+                &offsets,
+                "is not zero, and asymmetric weights cannot be loaded",
+            ));
+        }
+        self.read_scales(files).map(drop)
+    }
+
+    /// The tensors that it takes the place of. A model that knew a scale's name would apply it a second time.
+    pub(super) fn parts(&self) -> impl Iterator<Item = String> {
+        let upper = self
+            .upper
+            .as_ref()
+            .map(|(UpperScale::Factor(name) | UpperScale::Divisor(name))| name.clone());
+        [self.codes.clone(), self.scales.clone(), self.zero_point()]
+            .into_iter()
+            .chain(upper)
+    }
+
+    /// On the CPU.
+    pub(super) fn load(&self, files: &Files) -> candle_core::Result<Quantized> {
+        let (dims, bytes, (scales, tensor_scale)) = (
+            self.stored_dims(),
+            files.bytes(&self.codes)?,
+            self.read_scales(files)?,
+        );
+        let codes = if self.format.is_packed() {
+            pack::unpack(&bytes, &dims)?
+        } else {
+            bytes
+        };
+        let scales = Tensor::from_vec(scales, self.scaling.scale_dims(&dims), &Device::Cpu)?;
+        let codes = Tensor::from_vec(codes, dims, &Device::Cpu)?;
+        if self.is_transposed {
+            return Quantized::from_parts(
+                codes.t()?,
+                scales.t()?,
+                self.format,
+                Scaling::Block { rows: 32, cols: 1 },
+            );
+        }
+        let tensor_scale = tensor_scale
+            .map(|scale| Tensor::new(scale, &Device::Cpu))
+            .transpose()?;
+        Ok(Quantized {
+            tensor_scale,
+            ..Quantized::from_parts(codes, scales, self.format, self.scaling)?
+        })
+    }
+
+    fn stored_dims(&self) -> Vec<usize> {
+        let (mut dims, rank) = (self.dims.clone(), self.dims.len());
+        if self.is_transposed {
+            dims.swap(rank - 2, rank - 1);
+        }
+        dims
+    }
+
+    fn zero_point(&self) -> String {
+        format!("{}_zero_point", self.name)
+    }
+
+    /// Each block's whole scale, and any factor that they are E4M3 multiples of.
+    fn read_scales(&self, files: &Files) -> Result<(Vec<f32>, Option<f32>)> {
+        let single = |name: &str| match numbers(files, name, false)?[..] {
+            [value] => Ok(value),
+            _ => Err(files.invalid(name, "must hold one value")),
+        };
+        let (mut scales, mut factor) = (numbers(files, &self.scales, true)?, None);
+        let mut blamed = &self.scales;
+        let is_finite = |scales: &[f32]| scales.iter().all(|scale| scale.is_finite());
+        match &self.upper {
+            Some(UpperScale::Factor(name)) if is_finite(&scales) => {
+                let upper = single(name)?;
+                scales.iter_mut().for_each(|scale| *scale *= upper);
+                (factor, blamed) = (Some(upper), name);
+            }
+            Some(UpperScale::Divisor(name)) if is_finite(&scales) => {
+                let upper = single(name)?;
+                // Dividing by infinity would make every weight zero.
+                let upper = if upper.is_finite() { upper } else { f32::NAN };
+                scales.iter_mut().for_each(|scale| *scale /= upper);
+                blamed = name;
+            }
+            _ => {}
+        }
+        match scales.iter().find(|scale| !scale.is_finite()) {
+            Some(scale) if *blamed == self.scales => {
+                Err(files.invalid(blamed, format!("holds {scale}, but scales must be finite")))
+            }
+            Some(scale) => Err(files.invalid(
+                blamed,
+                format!("makes a scale {scale}, but scales must be finite"),
+            )),
+            None => Ok((scales, factor)),
+        }
+    }
 }
 
-fn checked_scale(
+impl UpperScale {
+    fn of(files: &Files, weight: &str, scaling: Scaling) -> Result<Option<Self>> {
+        let (factor, divisor) = (
+            format!("{weight}_scale_2"),
+            format!("{weight}_global_scale"),
+        );
+        match [&factor, &divisor].map(|name| files.holding(name).is_some()) {
+            _ if scaling != Scaling::Nvfp4 => Ok(None),
+            [true, false] => Ok(Some(Self::Factor(factor))),
+            [false, true] => Ok(Some(Self::Divisor(divisor))),
+            _ => Err(files.invalid(
+                weight,
+                format!("is NVFP4, and needs exactly one of {factor} and {divisor}"),
+            )),
+        }
+    }
+}
+
+/// Such a tensor may have an FP8 dtype without being a weight.
+fn is_auxiliary(name: &str) -> bool {
+    name.ends_with("_zero_point")
+        || name.ends_with("scale")
+        || SCALES.iter().any(|scale| name.ends_with(scale))
+}
+
+/// The scales' dtype tells the two apart, and both from INT8.
+fn four_bit_scaling(files: &Files, scales: &str) -> Option<Scaling> {
+    match files.dtype(scales)? {
+        Dtype::U8 | Dtype::F8_E8M0 => Some(MX),
+        Dtype::F8_E4M3 => Some(Scaling::Nvfp4),
+        _ => None,
+    }
+}
+
+/// The one scaling that gives an FP8 weight such a scale.
+fn fitting(
     files: &Files,
     weight: &str,
+    scale: &str,
     format: Format,
-    name: &str,
     declared: &Declared,
-) -> Result<Scale> {
-    let [dims, stored] = [weight, name].map(|name| files.shape(name).unwrap_or_default());
+) -> Result<Scaling> {
+    let [dims, stored] = [weight, scale].map(|name| files.shape(name).unwrap_or_default());
     let candidates: &[Scaling] = match &declared.scalings[..] {
-        [] if name.ends_with(SCALE) => &[Scaling::Tensor, Scaling::Row, DEEPSEEK_BLOCK, MX_GROUP],
-        [] if stored.len() < 2 => &[Scaling::Tensor],
-        [] => &[DEEPSEEK_BLOCK, MX_GROUP],
+        [] if scale.ends_with("_scale") => {
+            &[Scaling::Tensor, Scaling::Row, DEEPSEEK_BLOCK, MX_GROUP]
+        }
+        [] => &[Scaling::Tensor, DEEPSEEK_BLOCK, MX_GROUP],
         declared => declared,
     };
     let mut fitting = candidates
@@ -144,31 +390,25 @@ fn checked_scale(
             format!("has a scale that fits both {scaling} and {other} scaling"),
         ));
     }
-
-    let offsets = zero_point(weight);
-    if files.holding(&offsets).is_some()
-        && numbers(files, &offsets, f32::from)?
-            .iter()
-            .any(|&offset| offset != 0.0)
-    {
-        return Err(files.invalid(&offsets, "is not zero, and asymmetric FP8 cannot be loaded"));
-    }
-    let scale = Scale {
-        name: name.into(),
-        format,
-        scaling,
-        dims: scaling.scale_dims(dims),
-    };
-    scale.read(files)?;
-    Ok(scale)
+    let is_mx =
+        extent(scaling, dims) == extent(MX, dims) && four_bit_scaling(files, scale) == Some(MX);
+    Ok(if is_mx && MX.validate(format).is_ok() {
+        MX
+    } else {
+        scaling
+    })
 }
 
-/// Writers differ in whether they keep axes of size 1.
+/// Writers differ in their axes of size 1.
 fn fits(scaling: Scaling, dims: &[usize], stored: &[usize]) -> bool {
     let needed = scaling.scale_dims(dims);
-    match scaling {
-        Scaling::Tensor => stored.iter().all(|&size| size == 1),
-        Scaling::Row => stored == needed || Some(stored) == dims.split_last().map(|split| split.1),
+    match (scaling, stored) {
+        (Scaling::Tensor, _) => stored.iter().all(|&size| size == 1),
+        (Scaling::Row, _) => {
+            stored == needed || Some(stored) == dims.split_last().map(|split| split.1)
+        }
+        // ModelOpt leaves one for each side of a block.
+        (_, &[down, 1, across, 1]) if needed.len() == 2 => needed == [down, across],
         _ => stored == needed,
     }
 }
@@ -180,101 +420,28 @@ fn extent(scaling: Scaling, dims: &[usize]) -> (usize, usize) {
     (rows.min(size(1)), cols.min(size(0)))
 }
 
-/// The values of a scale or a zero point.
-fn numbers(files: &Files, name: &str, of_byte: fn(u8) -> f32) -> Result<Vec<f32>> {
-    let file = files
-        .holding(name)
-        .ok_or_else(|| files.invalid(name, "is missing"))?;
-    let stored: Stored = match file.format(name) {
-        Some(format) if !file.is_quantized(name) => {
-            let codes = file.codes(name, &Device::Cpu)?.flatten_all()?;
-            let one = Tensor::ones(
-                Scaling::None.scale_dims(codes.dims()),
-                DType::F32,
-                &Device::Cpu,
-            )?;
-            Quantized::from_parts(codes, one, format, Scaling::None)?.into()
+/// The values of a scale or a zero point. Plain bytes may be E8M0 `exponents`.
+fn numbers(files: &Files, name: &str, exponents: bool) -> Result<Vec<f32>> {
+    let file = files.holding(name).filter(|file| !file.is_quantized(name));
+    let file = file.ok_or_else(|| files.invalid(name, "is missing"))?;
+    match (file.info(name)?.dtype, file.format(name)) {
+        (_, Some(format)) => {
+            let codec = format.codec();
+            Ok(file
+                .bytes(name)?
+                .into_iter()
+                .map(|code| codec.decode(code))
+                .collect())
         }
-        _ => file.load(name, &Device::Cpu)?,
-    };
-    if let Stored::Plain(tensor) = &stored {
-        match dispatch::as_cpu(&tensor.storage_and_layout().0)? {
-            CpuStorage::U8(bytes) | CpuStorage::F8E8M0(bytes) => {
-                return Ok(bytes.iter().copied().map(of_byte).collect());
-            }
-            CpuStorage::F16(_) | CpuStorage::BF16(_) | CpuStorage::F32(_) | CpuStorage::F64(_) => {}
-            _ => {
-                return Err(files.invalid(
-                    name,
-                    format!("is {:?}, but must be a float", tensor.dtype()),
-                ));
-            }
+        (Dtype::U8 | Dtype::F8_E8M0, _) if exponents => {
+            Ok(Encoding::E8M0.decode(&file.bytes(name)?))
         }
+        (Dtype::U8, _) => Ok(file.bytes(name)?.into_iter().map(f32::from).collect()),
+        (Dtype::F16 | Dtype::BF16 | Dtype::F32 | Dtype::F64, _) => Ok(file
+            .load(name, &Device::Cpu)?
+            .to_tensor(DType::F32)?
+            .flatten_all()?
+            .to_vec1()?),
+        (other, _) => Err(files.invalid(name, format!("is {other}, but must be a float"))),
     }
-    Ok(stored.to_tensor(DType::F32)?.flatten_all()?.to_vec1()?)
-}
-
-/// What `config.json` says about the weights.
-struct Declared {
-    /// Empty if it names none.
-    scalings: Vec<Scaling>,
-    /// The scales were calibrated, but the weights were saved at full width.
-    is_uncompressed: bool,
-}
-
-impl Declared {
-    fn from_config(config: &Value) -> Self {
-        let places = [
-            "/quantization_config",
-            "/text_config/quantization_config",
-            "/compression_config",
-        ];
-        let section = places
-            .iter()
-            .find_map(|place| config.pointer(place).filter(|section| section.is_object()));
-        let section = section.unwrap_or(&Value::Null);
-        let groups = section["config_groups"]
-            .as_object()
-            .into_iter()
-            .flat_map(|groups| groups.values());
-        let by_group = groups.filter_map(|group| {
-            let weights = &group["weights"];
-            match weights["strategy"].as_str()? {
-                "tensor" => Some(Scaling::Tensor),
-                "channel" => Some(Scaling::Row),
-                "group" => block(&Value::from(1), &weights["group_size"]),
-                "block" => block(
-                    &weights["block_structure"][0],
-                    &weights["block_structure"][1],
-                ),
-                _ => None,
-            }
-        });
-        let overall = section
-            .get("weight_block_size")
-            .and_then(|sides| match sides {
-                Value::Null => Some(Scaling::Tensor),
-                _ => block(&sides[0], &sides[1]),
-            });
-        let mut scalings: Vec<_> = by_group.chain(overall).collect();
-        // Some configurations have a group for each layer.
-        scalings.sort_by_key(|scaling| scaling.tile());
-        scalings.dedup();
-        Self {
-            scalings,
-            is_uncompressed: section["format"] == "dense",
-        }
-    }
-}
-
-fn block(rows: &Value, cols: &Value) -> Option<Scaling> {
-    let side = |side: &Value| {
-        usize::try_from(side.as_u64()?)
-            .ok()
-            .filter(|&side| side > 0)
-    };
-    Some(Scaling::Block {
-        rows: side(rows)?,
-        cols: side(cols)?,
-    })
 }

@@ -5,6 +5,7 @@ pub(crate) mod math;
 mod parallel;
 pub(crate) mod reduce;
 mod sink;
+pub(crate) mod vector;
 
 #[cfg(target_arch = "x86_64")]
 pub(crate) use isa::Isa;

@@ -3,7 +3,7 @@
 use candle_core::{CudaDevice, Device, Tensor};
 
 use super::{Eager, OP, Runner, Step, copies, expect_signature, signature};
-use crate::dispatch::{self, Target, gpu, with_element};
+use crate::dispatch::{self, gpu, with_element};
 use crate::error::{During, Error, Result};
 use crate::runtime::{self, Captured};
 
@@ -114,12 +114,9 @@ fn assign_one(target: &Tensor, source: &Tensor) -> Result<()> {
     let (storage, layout) = source.storage_and_layout();
     let source = gpu::as_cuda(&storage)?;
     dispatch::edit(OP, target, |buffer| {
-        let Target::Cuda(buffer) = buffer else {
-            return Err(Error::argument(OP, "expected a GPU"));
-        };
         with_element!(target.dtype(), OP, T => {
             let values = gpu::contiguous::<T>(source, layout)?;
-            let mut buffer = gpu::view_mut::<T>(buffer, target.layout())?;
+            let mut buffer = buffer.gpu_values::<T>(target.layout())?;
             if !buffer.is_empty() {
                 let stream = source.device.cuda_stream();
                 stream.memcpy_dtod(&values.view(), &mut buffer).during("cuMemcpyDtoDAsync")?;

@@ -20,7 +20,8 @@ static NOTES: RwLock<Vec<Arc<Note>>> = RwLock::new(Vec::new());
 
 pub(in crate::nn) enum Change {
     Pin(Precision),
-    Adapt(Arc<Adapter>),
+    /// With the id of the tensor whose place it takes.
+    Adapt(Arc<Adapter>, TensorId),
 }
 
 struct Note {
@@ -41,19 +42,19 @@ impl Note {
     fn is_honoured(&self) -> bool {
         // A tied head can be pinned through its embedding, but the embedding would miss an adapter.
         let is_bypassed =
-            matches!(self.change, Change::Adapt(_)) && self.has_other_use.load(Ordering::Relaxed);
+            matches!(self.change, Change::Adapt(..)) && self.has_other_use.load(Ordering::Relaxed);
         self.is_claimed.load(Ordering::Relaxed) && !is_bypassed
     }
 }
 
 /// Calls `apply` with each change to the layer that has this weight, from the innermost builder out.
-pub(in crate::nn) fn claim_changes(weight: &Tensor, mut apply: impl FnMut(&Change)) {
-    let (mut weight, mut is_adapted) = (weight.id(), false);
+pub(in crate::nn) fn claim_changes(mut weight: TensorId, mut apply: impl FnMut(&Change)) {
+    let mut is_adapted = false;
     for note in NOTES.read().iter().rev() {
         match &note.change {
             _ if !note.is_for(weight) => continue,
-            Change::Adapt(_) if is_adapted => continue,
-            Change::Adapt(adapter) => (weight, is_adapted) = (adapter.weight.id(), true),
+            Change::Adapt(..) if is_adapted => continue,
+            Change::Adapt(_, replaced) => (weight, is_adapted) = (*replaced, true),
             Change::Pin(_) => {}
         }
         note.is_claimed.store(true, Ordering::Relaxed);

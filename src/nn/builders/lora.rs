@@ -9,10 +9,11 @@ use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder, VarMap};
 
 use super::choice::{Change, Choice};
+use super::offer;
 use crate::checkpoint::peft::{self, PARTS, Settings};
 use crate::error::{Error, Result};
 use crate::ops::given::given;
-use crate::ops::linear::Adapter;
+use crate::ops::linear::{Adapter, Weight};
 
 const OP: &str = "Lora";
 
@@ -87,16 +88,17 @@ impl Lora {
         build: impl FnOnce(VarBuilder) -> candle_core::Result<Model>,
     ) -> candle_core::Result<Model> {
         let adapt = |layer: &str, weight: &Tensor| {
-            let adapter = self.adapter(layer, weight)?;
+            let adapter = self.adapter(layer, offer::frozen(weight))?;
             Ok((
                 stand_in(layer, &adapter)?,
-                Some(Change::Adapt(Arc::new(adapter))),
+                Some(Change::Adapt(Arc::new(adapter), weight.id())),
             ))
         };
         self.layers.build(OP, self.frozen(vb)?, adapt, build)
     }
 
     /// Builds a model from `vb`'s weights with the adapters added to them, which then cost no time.
+    /// Those weights are wide, even if `vb` has codes for them.
     ///
     /// # Errors
     /// That of `build`. Also if a name matches no layer, or an adapter is missing or does not fit.
@@ -115,7 +117,11 @@ impl Lora {
                     format!("{layer:?} has no adapter yet; attach a model first"),
                 ))?;
             }
-            Ok((self.adapter(layer, weight)?.merged()?, None))
+            Ok((
+                self.adapter(layer, Weight::Wide(weight.clone()))?
+                    .merged()?,
+                None,
+            ))
         };
         self.layers.build(OP, self.frozen(vb)?, merge, build)
     }
@@ -173,7 +179,8 @@ impl Lora {
         Ok(super::wrap(vb, |_, tensor| Ok(tensor.detach())))
     }
 
-    fn adapter(&self, layer: &str, weight: &Tensor) -> candle_core::Result<Adapter> {
+    fn adapter(&self, layer: &str, frozen: Weight) -> candle_core::Result<Adapter> {
+        let weight = &frozen.outline().clone();
         let (&[outputs, inputs], rank) = (weight.dims(), self.settings.r) else {
             let reason = format!(
                 "{layer:?} is no linear layer: its weight is {:?}",
@@ -185,7 +192,7 @@ impl Lora {
         let bound = 1.0 / (inputs.max(1) as f64).sqrt();
         let [down, up] = PARTS.map(|part| peft::part_name(layer, part));
         let adapter = Adapter {
-            weight: weight.clone(),
+            weight: frozen,
             down: vb.get_with_hints(
                 (rank, inputs),
                 &down,
@@ -213,6 +220,7 @@ impl std::fmt::Debug for Lora {
 /// What the model gets for an adapted weight. Whatever computes with it would miss the adapter, so
 /// it gives no plausible number.
 fn stand_in(layer: &str, Adapter { weight, down, .. }: &Adapter) -> candle_core::Result<Tensor> {
+    let weight = weight.outline();
     let nan = Tensor::new(f32::NAN, weight.device())?.to_dtype(weight.dtype())?;
     let reason = format!(
         "the model computes with the weight of {layer:?} itself, and so misses its adapter"

@@ -1,9 +1,10 @@
 //! `VarBuilder`s that change what a stock model gets, with no change to its code.
 
 mod choice;
-mod emulate;
 mod lora;
+pub(crate) mod offer;
 mod pin;
+mod rounding;
 mod seeded;
 mod variables;
 
@@ -12,9 +13,9 @@ use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
 
 pub(super) use choice::{Change, claim_changes, note_other_use};
-pub use emulate::emulate_weights;
 pub use lora::Lora;
 pub use pin::pin_precision;
+pub use rounding::{emulate_weights, quantize_weights};
 pub use seeded::{var_builder, var_builder_with};
 pub use variables::as_variables;
 

@@ -1,15 +1,17 @@
 //! Caches of keys and values, through which gradients flow.
 //!
 //! A cache that has been given a tracked tensor keeps its history until it is reset, so reset it
-//! between training steps. [`ScatteredKvCache`] alone refuses tracked tensors.
+//! between training steps. [`ScatteredKvCache`] and [`DecodeCache`] refuse tracked tensors.
 
 mod concat;
+mod decode;
 mod preallocated;
 mod rotating;
 mod scattered;
 
 pub use candle_nn::kv_cache::{IndicesAndMask, RawInterleavedKvCache, rope_i_inplace};
 pub use concat::{ConcatKvCache, InterleavedKvCache};
+pub use decode::{DecodeCache, DecodeStep};
 pub use preallocated::{Cache, KvCache};
 pub use rotating::{RotatingCache, RotatingKvCache};
 pub use scattered::{ScatteredCacheBuilder, ScatteredKvCache};

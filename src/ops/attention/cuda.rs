@@ -148,7 +148,7 @@ impl Pass {
     }
 }
 
-/// `View` in `attention.cuh`.
+/// `View` in `attention_problem.cuh`.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 struct Strided {
@@ -178,9 +178,9 @@ fn aligned<T: Float>(input: View) -> Result<Rows<T>> {
     }
 }
 
-/// `Problem` in `attention.cuh`.
+/// `Problem` in `attention_problem.cuh`.
 #[repr(C)]
-struct Arguments {
+pub(super) struct Arguments {
     inputs: [Strided; 3],
     bias: Strided,
     bias_columns: i32,
@@ -201,7 +201,11 @@ const _: () = assert!(size_of::<Arguments>() == 168);
 unsafe impl DeviceRepr for Arguments {}
 
 impl Arguments {
-    fn new<T>(problem: &Problem, inputs: &[Rows<T>; 3], bias: Option<View>) -> Result<Self> {
+    pub(super) fn new<T>(
+        problem: &Problem,
+        inputs: &[Rows<T>; 3],
+        bias: Option<View>,
+    ) -> Result<Self> {
         let strided = |bias: View| {
             let [batch, head, row, _] = strides(bias.layout());
             let strides = [batch, head, row];

@@ -1,45 +1,20 @@
 //! The fused backend as an op.
 
-use candle_core::{D, Storage, Tensor};
+use candle_core::{Storage, Tensor};
 
 #[cfg(feature = "cuda")]
 use super::cuda;
 use super::problem::Problem;
-use super::{OP, cpu};
-use crate::dispatch::{self, Backward, Gradients, Op, kernel, tensor_from};
+use super::{OP, cpu, few};
+use crate::dispatch::{self, Backward, Gradients, Op, kernel, tensor_from, wants_gradient};
 use crate::error::Result;
 
-pub(super) fn attend(
-    mut problem: Problem,
-    q: &Tensor,
-    k: &Tensor,
-    v: &Tensor,
-) -> candle_core::Result<Tensor> {
+pub(super) fn attend(problem: Problem, inputs: [&Tensor; 3]) -> Result<Tensor> {
+    if problem.queries <= few::MAX_QUERIES && !inputs.into_iter().any(wants_gradient) {
+        return few::attend(&problem, inputs, None);
+    }
     let shape = problem.output_shape();
-    if problem.queries > 1 {
-        return Ok(dispatch::apply(problem, &[q, k, v], shape)?);
-    }
-    // When decoding, the heads of a group become the rows of one tile, which reads their keys once.
-    // Those rows share one position, so the window is cut out beforehand.
-    let seen = problem.keys_for(0..1);
-    let (k, v) = (
-        k.narrow(2, seen.start, seen.len())?,
-        v.narrow(2, seen.start, seen.len())?,
-    );
-    (problem.heads, problem.queries, problem.keys) =
-        (problem.kv_heads, problem.group(), seen.len());
-    (problem.trail, problem.lead) = (-(problem.queries as isize), problem.keys as isize);
-    let stack = |x: &Tensor| x.reshape((x.dim(0)?, problem.heads, problem.queries, ()));
-    let q = stack(q)?;
-    if let Some(bias) = &mut problem.bias {
-        if bias.dims()[3] > 1 {
-            *bias = bias.narrow(D::Minus1, seen.start, seen.len())?;
-        }
-        if bias.dims()[1] > 1 {
-            *bias = stack(bias)?;
-        }
-    }
-    dispatch::apply(problem, &[&q, &k, &v], q.shape())?.reshape(shape)
+    dispatch::apply(problem, &inputs, shape)
 }
 
 impl Op for Problem {

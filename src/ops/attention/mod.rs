@@ -3,6 +3,7 @@
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+pub(crate) mod few;
 mod fused;
 mod math;
 mod problem;
@@ -12,6 +13,7 @@ use candle_core::{DType, Result, Tensor};
 
 use crate::dispatch::{Modes, as_recorded, unscoped, wants_gradient, zeros_from};
 use crate::env::Process;
+use crate::error::Error;
 use crate::exec::moved;
 use crate::tensor::converted;
 use problem::Problem;
@@ -141,7 +143,52 @@ pub fn attention(q: &Tensor, k: &Tensor, v: &Tensor, options: &AttentionOptions)
     let [queries, k, v] = &operands;
     let output = match backend {
         AttentionBackend::Math => math::attend(&problem, queries, k, v),
-        AttentionBackend::Fused => fused::attend(problem, queries, k, v),
+        AttentionBackend::Fused => Ok(fused::attend(problem, [queries, k, v])?),
     };
     converted(&output?, q.dtype())
+}
+
+/// Causal attention for sequences that fill only the start of `k` and `v`. They are not tracked.
+pub(crate) fn attend_within(
+    inputs: [&Tensor; 3],
+    ends: Ends,
+    options: &AttentionOptions,
+) -> Result<Tensor> {
+    if options.mask.is_some() {
+        let reason = "a DecodeCache takes no mask: each sequence has a length of its own";
+        return Err(Error::argument(OP, reason).into());
+    }
+    let ([q, k, v], options) = (inputs, options.clone().causal(true));
+    let problem = Problem::new(inputs, &options)?;
+    match ends {
+        _ if q.elem_count() == 0 => zeros_from(OP, &inputs, problem.output_shape(), q.dtype()),
+        Ends::AtPositions(positions) => Ok(few::attend(&problem, inputs, Some(positions))?),
+        Ends::Known(lengths) => {
+            let sequence = |(index, &length)| {
+                let filled = |all: &Tensor| all.narrow(0, index, 1)?.narrow(2, 0, length);
+                attention(
+                    &q.detach().narrow(0, index, 1)?,
+                    &filled(k)?,
+                    &filled(v)?,
+                    &options,
+                )
+            };
+            Tensor::cat(
+                &lengths
+                    .iter()
+                    .enumerate()
+                    .map(sequence)
+                    .collect::<Result<Vec<_>>>()?,
+                0,
+            )
+        }
+    }
+}
+
+/// Where each sequence ends.
+#[derive(Clone, Copy)]
+pub(crate) enum Ends<'a> {
+    /// At the last of its few queries, whose positions are on the device.
+    AtPositions(&'a Tensor),
+    Known(&'a [usize]),
 }

@@ -156,7 +156,15 @@ impl Problem {
 
     /// The keys that some queries see between them. It may be empty.
     pub(super) fn keys_for(&self, queries: Range<usize>) -> Range<usize> {
-        let key = |query: usize, offset| query.saturating_add_signed(offset).min(self.keys);
+        self.keys_within(self.keys, queries)
+    }
+
+    /// The same, for a sequence that ends after `length` of the keys.
+    #[inline(always)]
+    pub(super) fn keys_within(&self, length: usize, queries: Range<usize>) -> Range<usize> {
+        let unused = (self.keys - length) as isize;
+        let key =
+            |query: usize, offset: isize| query.saturating_add_signed(offset - unused).min(length);
         key(queries.start, self.trail)..key(queries.end, self.lead)
     }
 

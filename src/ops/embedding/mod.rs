@@ -4,7 +4,7 @@ mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 
-use candle_core::{Storage, Tensor};
+use candle_core::{Shape, Storage, Tensor};
 
 use super::indices;
 use crate::dispatch::{self, Backward, Gradients, Layer, Op, kernel};
@@ -15,24 +15,32 @@ const OP: &str = Finding::BadIndex.op();
 
 /// The result has the shape of `indices`, and then the table's width.
 pub(crate) fn embedding(table: &Tensor, indices: &Tensor) -> candle_core::Result<Tensor> {
-    let &[rows, width] = table.dims() else {
-        let reason = format!("the table must be [rows, width], but is {:?}", table.dims());
-        return Err(Error::argument(OP, reason).into());
-    };
-    let padding = indices::padding(OP, indices, rows)?;
-    let shape = indices.shape().clone().extend(&[width]);
-    dispatch::apply_layer(Embedding { rows, padding }, &[table, indices], shape)
+    let (op, shape) = Embedding::checked(table, indices)?;
+    dispatch::apply_layer(op, &[table, indices], shape)
 }
 
 #[derive(Clone, Copy)]
-struct Embedding {
+pub(super) struct Embedding {
     rows: usize,
     /// The index that gives zeros.
-    padding: i64,
+    pub padding: i64,
 }
 
 impl Embedding {
-    fn check(&self, indices: &[i64]) -> Result<()> {
+    /// The op, and the shape of its result.
+    pub(super) fn checked(table: &Tensor, indices: &Tensor) -> Result<(Self, Shape)> {
+        let &[rows, width] = table.dims() else {
+            let reason = format!("the table must be [rows, width], but is {:?}", table.dims());
+            return Err(Error::argument(OP, reason));
+        };
+        let padding = indices::padding(OP, indices, rows)?;
+        Ok((
+            Self { rows, padding },
+            indices.shape().clone().extend(&[width]),
+        ))
+    }
+
+    pub(super) fn check(&self, indices: &[i64]) -> Result<()> {
         let is_bad = |&&index: &&i64| index as u64 >= self.rows as u64 && index != self.padding;
         let bad = indices.iter().find(is_bad);
         bad.map_or(Ok(()), |&index| {

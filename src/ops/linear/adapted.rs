@@ -8,7 +8,8 @@
 
 use candle_core::{DType, Shape, Storage, Tensor};
 
-use super::Linear;
+use super::weight::Frozen;
+use super::{Linear, Weight};
 use crate::dispatch::{
     self, Backward, Gradients, Op, as_recorded, has_kernels, tensor_from, wants_gradient,
 };
@@ -19,7 +20,7 @@ use crate::tensor::converted;
 #[derive(Clone, Debug)]
 pub(crate) struct Adapter {
     /// W, which is not tracked.
-    pub weight: Tensor,
+    pub weight: Weight,
     /// A, in F32.
     pub down: Tensor,
     /// B, in F32.
@@ -34,8 +35,9 @@ impl Adapter {
         x: &Tensor,
         bias: Option<&Tensor>,
     ) -> candle_core::Result<Tensor> {
-        base.check_dtypes(&Vec::from_iter([x, &self.weight].into_iter().chain(bias)))?;
-        let shape = base.output_shape(x, &self.weight)?;
+        let outline = self.weight.outline();
+        base.check_dtypes(&[x, outline, bias.unwrap_or(x)])?;
+        let shape = base.output_shape(x, outline)?;
         let operands = base.precision.operands(x.dtype());
         // An adapter's first gradients are too small for F16.
         let fuses =
@@ -45,13 +47,16 @@ impl Adapter {
         }
         // candle records three inputs at most.
         if let Some(bias) =
-            bias.filter(|bias| wants_gradient(bias) || bias.dims() != &self.weight.dims()[..1])
+            bias.filter(|bias| wants_gradient(bias) || bias.dims() != &outline.dims()[..1])
         {
             return self.apply(base, x, None)?.broadcast_add(&as_recorded(bias));
         }
         let op = Adapted {
-            base,
-            frozen: [&self.weight].into_iter().chain(bias).cloned().collect(),
+            base: Frozen {
+                op: base,
+                weight: self.weight.clone(),
+            },
+            bias: bias.cloned(),
             scale: self.scale,
             operands,
         };
@@ -60,10 +65,10 @@ impl Adapter {
 
     /// `W + s B A`, summed in at least F32.
     pub(crate) fn merged(&self) -> candle_core::Result<Tensor> {
-        let weight = dispatch::widened(&self.weight)?;
+        let weight = dispatch::widened(self.weight.wide()?)?;
         let [down, up] = [&self.down, &self.up].map(|part| part.detach().to_dtype(weight.dtype()));
         let change = Linear::default().apply(&up?, &down?.t()?, None)?;
-        (weight + (change * self.scale)?)?.to_dtype(self.weight.dtype())
+        (weight + (change * self.scale)?)?.to_dtype(self.weight.outline().dtype())
     }
 
     fn composed(
@@ -78,14 +83,14 @@ impl Adapter {
         );
         let [down, up] = [&self.down, &self.up].map(|part| part.to_dtype(wide.dtype()));
         let hidden = (side.apply(&wide, &down?, None)? * self.scale)?;
-        base.apply(x, &self.weight, bias)? + side.apply(&hidden, &up?, None)?.to_dtype(x.dtype())?
+        self.weight.apply(base, x, bias)? + side.apply(&hidden, &up?, None)?.to_dtype(x.dtype())?
     }
 }
 
 struct Adapted {
-    base: Linear,
-    /// The weight, and any bias.
-    frozen: Vec<Tensor>,
+    base: Frozen,
+    /// It is not tracked.
+    bias: Option<Tensor>,
     scale: f64,
     /// The dtype in which the adapter multiplies.
     operands: DType,
@@ -117,12 +122,10 @@ impl Op for Adapted {
             self.operand(inputs[1])?,
             self.operand(inputs[2])?,
         );
-        let shape = self.base.output_shape(x, &down)?;
+        let shape = self.base.op.output_shape(x, &down)?;
         let hidden =
             self.narrow_product(Form::RightTransposed, [&self.operand(x)?, &down], shape)?;
-        let (base, _) = self
-            .base
-            .forward(&Vec::from_iter([x].into_iter().chain(&self.frozen)))?;
+        let base = self.base.output(x, self.bias.as_ref())?;
         let output =
             Form::RightTransposed.product_plus([&hidden, &up], Addend::Output(base), x.dtype())?;
         Ok((output, hidden))
@@ -136,11 +139,10 @@ impl Op for Adapted {
             [&grad, &self.operand(up)?],
             hidden.shape().clone(),
         )?;
-        let [of_base, _] = self.base.gradients(
-            [pass.wanted[0], false],
-            [x, &self.frozen[0], pass.grad],
-            None,
-        )?;
+        let of_base = pass.wanted[0]
+            .then(|| self.base.input_gradient(x, pass.grad))
+            .transpose()?
+            .flatten();
         let of_input = |base| {
             Form::Plain.product_plus(
                 [&of_hidden, &self.operand(down)?],

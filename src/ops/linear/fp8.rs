@@ -10,7 +10,7 @@ use candle_core::{Storage, Tensor};
 
 use crate::dispatch::Fp8Recipe;
 use crate::error::Result;
-use crate::fp8::{Format, Quantized, Quantizer, ScaledMatmul, Scaling};
+use crate::fp8::{Format, MatmulPath, Quantized, Quantizer, ScaledMatmul, Scaling};
 use crate::ops::transpose::transposed;
 
 impl Fp8Recipe {
@@ -23,7 +23,7 @@ impl Fp8Recipe {
         }
     }
 
-    fn gradients(self) -> Quantizer {
+    pub(super) fn gradients(self) -> Quantizer {
         match self {
             Self::Tensorwise => Quantizer::new(Format::E5M2).scaling(Scaling::Tensor),
             Self::Rowwise => self.values(),
@@ -50,10 +50,30 @@ impl Products {
         weight: &Tensor,
         bias: Option<&Tensor>,
     ) -> Result<(Storage, Option<Quantized>)> {
-        let values = self.recipe.values();
-        let (x, weight) = (values.quantize(&as_matrix(x)?)?, values.quantize(weight)?);
+        let (x, weight) = (
+            self.rounded_input(x)?,
+            self.recipe.values().quantize(weight)?,
+        );
         let (output, _) = self.matmul.bias(bias).storage(&x, &weight)?;
         Ok((output, (self.recipe == Fp8Recipe::Tensorwise).then_some(x)))
+    }
+
+    pub(super) fn rounded_input(&self, x: &Tensor) -> Result<Quantized> {
+        Ok(self.recipe.values().quantize(&as_matrix(x)?)?)
+    }
+
+    /// The output for a weight that is in codes already, unless that would have to be widened.
+    pub(super) fn on_tensor_cores(
+        self,
+        x: &Quantized,
+        weight: &Quantized,
+        bias: Option<&Tensor>,
+    ) -> Result<Option<Storage>> {
+        let matmul = self.matmul.bias(bias);
+        match matmul.path(x, weight)? {
+            MatmulPath::CublasLt => Ok(Some(matmul.storage(x, weight)?.0)),
+            MatmulPath::Dequantized(_) => Ok(None),
+        }
     }
 
     /// Those of the input and the weight.

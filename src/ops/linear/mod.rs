@@ -3,6 +3,7 @@
 
 mod adapted;
 mod fp8;
+mod weight;
 
 use candle_core::{DType, Shape, Storage, Tensor};
 
@@ -15,6 +16,7 @@ use crate::error::{Error, Result};
 use crate::fp8::Quantized;
 use crate::tensor::converted;
 pub(crate) use adapted::Adapter;
+pub(crate) use weight::Weight;
 
 /// The op, and how it rounds its operands.
 #[derive(Clone, Copy, Debug, Default)]

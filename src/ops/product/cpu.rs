@@ -6,7 +6,7 @@ use std::ops::{Range, RangeInclusive};
 
 use candle_core::{DType, Layout, Storage};
 
-use super::{Form, Job, MatrixLayout};
+use super::{Form, Job, MatrixLayout, few_rows};
 use crate::dispatch::simd::{self, vectorised};
 use crate::dispatch::{Float, View, cpu_storage, cpu_values_mut};
 use crate::error::Result;
@@ -18,7 +18,7 @@ const NARROW_SIDE: usize = 384;
 pub(super) const NARROW_DEPTH: usize = 256;
 /// With so few rows, rearranging a large `b` would take as long as the sums. The kernels read their
 /// left operand as it lies, so such a product is found as `(bᵀ aᵀ)ᵀ`.
-const FEW_ROWS: RangeInclusive<usize> = 16..=64;
+const TURNED_ROWS: RangeInclusive<usize> = few_rows::MAX_ROWS + 1..=64;
 
 #[derive(Clone)]
 pub(in crate::ops) struct Matrix<'a, T: Float> {
@@ -44,6 +44,19 @@ impl<'a, T: Float> Matrix<'a, T> {
         }
     }
 
+    /// Rows that start `pitch` apart.
+    pub(in crate::ops) fn spaced(values: &'a [T], [rows, cols]: [usize; 2], pitch: usize) -> Self {
+        assert!(cols <= pitch && rows * pitch <= values.len() + (pitch - cols));
+        let layout = MatrixLayout {
+            pitch,
+            ..MatrixLayout::dense(rows, cols)
+        };
+        Self {
+            values: values.into(),
+            layout,
+        }
+    }
+
     pub(in crate::ops) fn t(&self) -> Matrix<'_, T> {
         Matrix {
             values: (*self.values).into(),
@@ -51,7 +64,7 @@ impl<'a, T: Float> Matrix<'a, T> {
         }
     }
 
-    fn transposed_if(mut self, transposed: bool) -> Self {
+    pub(in crate::ops) fn transposed_if(mut self, transposed: bool) -> Self {
         if transposed {
             self.layout = self.layout.transposed();
         }
@@ -77,15 +90,21 @@ impl<'a, T: Float> Matrix<'a, T> {
         let MatrixLayout {
             rows,
             cols,
+            by_columns,
+            ..
+        } = self.layout;
+        (0..if by_columns { cols } else { rows }).map(|index| self.line(index))
+    }
+
+    #[inline(always)]
+    pub(super) fn line(&self, index: usize) -> &[T] {
+        let MatrixLayout {
+            rows,
+            cols,
             pitch,
             by_columns,
         } = self.layout;
-        let (count, len) = if by_columns {
-            (cols, rows)
-        } else {
-            (rows, cols)
-        };
-        (0..count).map(move |line| &self.values[line * pitch..][..len])
+        &self.values[index * pitch..][..if by_columns { rows } else { cols }]
     }
 
     fn widened<'b>(&'b self, buffer: &'b mut Vec<f32>) -> Matrix<'b, f32> {
@@ -120,6 +139,44 @@ impl<'a, T: Float> Matrix<'a, T> {
     }
 }
 
+/// The right side of a product.
+pub(in crate::ops) trait Panels<T: Float>: Sync {
+    /// The rows and the columns.
+    fn sides(&self) -> [usize; 2];
+
+    /// A part of it, which may be made in `room`.
+    fn panel<'a>(
+        &'a self,
+        rows: Range<usize>,
+        cols: Range<usize>,
+        room: &'a mut Vec<T>,
+    ) -> Matrix<'a, T>;
+
+    /// Whether a panel takes no room.
+    fn is_stored(&self) -> bool {
+        false
+    }
+}
+
+impl<T: Float> Panels<T> for Matrix<'_, T> {
+    fn sides(&self) -> [usize; 2] {
+        [self.layout.rows, self.layout.cols]
+    }
+
+    fn panel<'a>(
+        &'a self,
+        rows: Range<usize>,
+        cols: Range<usize>,
+        _: &'a mut Vec<T>,
+    ) -> Matrix<'a, T> {
+        self.block(rows, cols)
+    }
+
+    fn is_stored(&self) -> bool {
+        true
+    }
+}
+
 pub(super) fn of_views<T: Float>(
     job: Job,
     a: View,
@@ -129,19 +186,31 @@ pub(super) fn of_views<T: Float>(
     let (a, b) = (Matrix::<T>::of(a)?, Matrix::<T>::of(b)?);
     let a = a.transposed_if(job.form == Form::LeftTransposed);
     let b = b.transposed_if(job.form == Form::RightTransposed);
+    if job.output.is_none() && a.layout.has_few_rows(&b.layout, few_rows::MAX_ROWS) {
+        return few_rows::product(job.widens, &a, &&b.t(), bias);
+    }
+    of_panels(job, &a, &b, bias)
+}
+
+pub(in crate::ops) fn of_panels<T: Float>(
+    job: Job,
+    a: &Matrix<T>,
+    b: &dyn Panels<T>,
+    bias: Option<View>,
+) -> Result<Storage> {
     match job.widens {
-        true => product::<T, f32>(job.output, &a, &b, bias),
-        false => product::<T, T>(job.output, &a, &b, bias),
+        true => product::<T, f32>(job.output, a, b, bias),
+        false => product::<T, T>(job.output, a, b, bias),
     }
 }
 
 fn product<T: Float, Out: Float>(
     output: Option<Storage>,
     a: &Matrix<T>,
-    b: &Matrix<T>,
+    b: &dyn Panels<T>,
     bias: Option<View>,
 ) -> Result<Storage> {
-    let len = a.layout.rows * b.layout.cols;
+    let len = a.layout.rows * b.sides()[1];
     if let Some(Storage::Cpu(mut output)) = output {
         let sums = cpu_values_mut::<Out>(&mut output, &Layout::contiguous(len))?;
         product_into(sums, true, a, b);
@@ -167,9 +236,9 @@ pub(in crate::ops) fn product_into<T: Float, Out: Float>(
     result: &mut [Out],
     accumulate: bool,
     a: &Matrix<T>,
-    b: &Matrix<T>,
+    b: &dyn Panels<T>,
 ) {
-    assert_eq!(result.len(), a.layout.rows * b.layout.cols);
+    assert_eq!(result.len(), a.layout.rows * b.sides()[1]);
     let start = if accumulate {
         Start::Present
     } else {
@@ -204,13 +273,14 @@ unsafe fn multiply<T: Float, Out: Float>(
     result: *mut Out,
     start: Start<Out>,
     a: &Matrix<T>,
-    b: &Matrix<T>,
+    b: &dyn Panels<T>,
 ) {
-    let ([rows, depth], cols) = ([a.layout.rows, a.layout.cols], b.layout.cols);
-    assert_eq!(depth, b.layout.rows);
+    let (rows, [depth, cols]) = (a.layout.rows, b.sides());
+    assert_eq!(depth, a.layout.cols);
     let worthwhile = (rows * cols).saturating_mul(depth) >= PARALLEL_FROM;
-    let turned = FEW_ROWS.contains(&rows) && cols.min(depth) >= 2 * GRAIN;
-    let in_place = (T::DTYPE, Out::DTYPE) == (DType::F32, DType::F32) && depth > 0 && !turned;
+    let turned = TURNED_ROWS.contains(&rows) && cols.min(depth) >= 2 * GRAIN;
+    let in_place =
+        (T::DTYPE, Out::DTYPE) == (DType::F32, DType::F32) && depth > 0 && !turned && b.is_stored();
     let threads = if worthwhile { simd::threads() } else { 1 };
     let [down, across] = parts(
         [rows, cols],
@@ -226,10 +296,7 @@ unsafe fn multiply<T: Float, Out: Float>(
         })
     });
     simd::map(tiles, threads > 1 && down * across > 1, |tile| {
-        let (a, b) = (
-            a.rows(tile.rows.clone()),
-            b.block(0..depth, tile.cols.clone()),
-        );
+        let (a, cols) = (a.rows(tile.rows.clone()), tile.cols.clone());
         let start = match start {
             Start::Bias(bias) => Start::Bias(&bias[tile.cols.clone()]),
             other => other,
@@ -237,9 +304,8 @@ unsafe fn multiply<T: Float, Out: Float>(
         // SAFETY: the tile lies within the result, and the caller's promise covers its part.
         unsafe {
             match in_place {
-                true => tile.fill_in_place(start, &a, &b),
-                false if turned => tile.store(start, &transposed(&sums_of(&b.t(), &a.t()), rows)),
-                false => tile.store(start, &sums_of(&a, &b)),
+                true => tile.fill_in_place(start, &a, &b.panel(0..depth, cols, &mut Vec::new())),
+                false => tile.store(start, &sums_of(&a, b, cols, turned)),
             }
         }
     });
@@ -343,24 +409,41 @@ impl<Out: Float> Tile<Out> {
     }
 }
 
-/// `a b` in F32.
-fn sums_of<T: Float>(a: &Matrix<T>, b: &Matrix<T>) -> Vec<f32> {
-    let (rows, cols) = (a.layout.rows, b.layout.cols);
-    let mut sums = vec![0.0; rows * cols];
-    let mut buffers = (Vec::new(), Vec::new());
+/// Some columns of `a b`, in F32.
+fn sums_of<T: Float>(
+    a: &Matrix<T>,
+    b: &dyn Panels<T>,
+    cols: Range<usize>,
+    turned: bool,
+) -> Vec<f32> {
+    let rows = a.layout.rows;
+    let mut sums = vec![0.0; rows * cols.len()];
+    let (mut room, mut buffers) = (Vec::new(), (Vec::new(), Vec::new()));
     #[cfg(target_arch = "x86_64")]
     let mut packed = super::bf16::Packed::default();
     for depth in simd::split(0..a.layout.cols, NARROW_DEPTH) {
-        let (a, b) = (a.block(0..rows, depth.clone()), b.block(depth, 0..cols));
+        let (a, b) = (
+            a.block(0..rows, depth.clone()),
+            b.panel(depth, cols.clone(), &mut room),
+        );
+        let (a, b) = if turned {
+            (b.transposed_if(true), a.transposed_if(true))
+        } else {
+            (a, b)
+        };
         #[cfg(target_arch = "x86_64")]
         if super::bf16::add_product(&mut sums, &a, &b, &mut packed) {
             continue;
         }
         let (a, b) = (a.widened(&mut buffers.0), b.widened(&mut buffers.1));
         // SAFETY: `sums` holds the whole product.
-        unsafe { gemm(sums.as_mut_ptr(), cols, true, &a, &b) };
+        unsafe { gemm(sums.as_mut_ptr(), b.layout.cols, true, &a, &b) };
     }
-    sums
+    if turned {
+        transposed(&sums, rows)
+    } else {
+        sums
+    }
 }
 
 /// A matrix with rows of `width`, by columns.

@@ -5,6 +5,7 @@ mod bf16;
 pub(super) mod cpu;
 #[cfg(feature = "cuda")]
 pub(super) mod cuda;
+pub(super) mod few_rows;
 
 use std::ops::Range;
 
@@ -58,11 +59,11 @@ impl Form {
     }
 }
 
-struct Job {
-    form: Form,
-    output: Option<Storage>,
+pub(super) struct Job {
+    pub form: Form,
+    pub output: Option<Storage>,
     /// Whether 16-bit operands have an F32 result.
-    widens: bool,
+    pub widens: bool,
 }
 
 /// A matrix whose rows, or whose columns, are dense.
@@ -116,6 +117,11 @@ impl MatrixLayout {
             by_columns,
             ..dense
         })
+    }
+
+    /// Whether its product with `b` is a linear layer's, for at most `limit` rows.
+    fn has_few_rows(&self, b: &Self, limit: usize) -> bool {
+        (1..=limit).contains(&self.rows) && !self.by_columns && b.by_columns && b.rows * b.cols > 0
     }
 
     fn transposed(self) -> Self {

@@ -81,6 +81,9 @@ pub(crate) fn report_fault(ordinal: usize) -> Result<()> {
     let cause = of.describe(index, fault.count.load(Ordering::Relaxed) as usize);
     let reason = match of {
         Finding::SkippedSteps => format!("on cuda:{ordinal}, {cause}"),
+        Finding::FullCache | Finding::BadLogits => {
+            format!("{cause}; this was in an earlier call on cuda:{ordinal}, whose result is void")
+        }
         _ => format!("{cause}, in an earlier call on cuda:{ordinal}, whose result holds NaN"),
     };
     Err(Error::argument(of.op(), reason))

@@ -422,9 +422,9 @@ fn a_failing_driver_call_is_an_error_and_leaks_nothing() {
     Process::simulated().may_complain().run(|| {
         let device = accel::device(0)?;
         // The odd offset forces a copy, and the head size a large shared memory.
-        let x = Tensor::ones(257, F32, &device)?
-            .narrow(0, 1, 256)?
-            .reshape((1, 1, 2, 128))?;
+        let x = Tensor::ones(2049, F32, &device)?
+            .narrow(0, 1, 2048)?
+            .reshape((1, 1, 16, 128))?;
         let once = || attention(&x, &x, &x, &AttentionOptions::new());
         let before = accel::cuda::memory_stats(0)?.allocated;
         for call in [

@@ -14,9 +14,10 @@ use super::source::finetune::data::{Data, Sequence};
 use super::source::finetune::history::History;
 use super::source::finetune::run::finetune;
 use super::source::llm::pretrained::Pretrained;
+use super::source::llm::scheme::Scheme;
 use super::source::llm::text;
 use super::source::llm_fp8::model::Model;
-use super::source::llm_fp8::{run, scheme::Scheme};
+use super::source::llm_fp8::run;
 use super::tiny_llama;
 use crate::support::*;
 

@@ -26,9 +26,16 @@ fn the_decoder_has_transformers_logits_and_gradients(device: &Device) -> Result<
         let expected = safetensors::load(folder.join("expected.safetensors"), device)?;
         let vb = Fp8Checkpoint::open(folder)?.var_builder(DType::F32, device);
         let decoder = reference_decoder(family, nn::as_variables(vb, &variables, |_| true))?;
-        let (mut cache, tokens) = (decoder.cache(), &expected["input_ids"]);
-        decoder.next_logits(&tokens.narrow(1, 0, 3)?, &mut cache)?;
-        let output = decoder.next_logits(&tokens.narrow(1, 3, tokens.dim(1)? - 3)?, &mut cache)?;
+        let (mut cache, tokens) = (
+            decoder.cache(expected["input_ids"].dim(0)?)?,
+            &expected["input_ids"],
+        );
+        let cached = candle_accelerator::no_grad(|| {
+            decoder.next_logits(&tokens.narrow(1, 0, 3)?, &mut cache)?;
+            decoder.next_logits(&tokens.narrow(1, 3, tokens.dim(1)? - 3)?, &mut cache)
+        })?;
+        assert_close(&cached, &expected["output"], 1e-4);
+        let output = decoder.last_logits(tokens)?;
         assert_close(&output, &expected["output"], 1e-4);
         let gradients = (output * &expected["cotangent"])?.backward()?;
         for (name, variable) in variables.data().lock().unwrap().iter() {

@@ -14,9 +14,9 @@ use serde_json::{Value, json};
 
 use super::source::llm::config::Config;
 use super::source::llm::pretrained::Pretrained;
+use super::source::llm::scheme::Scheme;
 use super::source::llm_fp8::model::Model;
 use super::source::llm_fp8::run;
-use super::source::llm_fp8::scheme::Scheme;
 use super::{tiny_config, tiny_llama};
 use crate::support::{Result, assert_fails, gpus, test_file, values};
 
@@ -70,21 +70,6 @@ fn a_llama_runs_on_rounded_weights(device: &Device) -> Result<()> {
         assert!((loss - expected).abs() < 1e-5, "{loss} for {expected}");
         assert!((loss - run::loss(&model, Scheme::Original, &tokens, window)?).abs() > 1e-4);
     }
-
-    let mut expected = vec![1, 2];
-    for _ in 0..4 {
-        let best = scores(&expected)?
-            .into_iter()
-            .zip(0..)
-            .max_by(|a, b| a.0.total_cmp(&b.0));
-        expected.push(best.unwrap().1);
-    }
-    assert_eq!(
-        model
-            .source
-            .tokens(&run::generate(&model, scheme, "b c", 4)?, true)?,
-        expected
-    );
     Ok(())
 }
 
@@ -109,15 +94,19 @@ fn a_saved_model_loads_with_the_same_loss() -> Result<()> {
         assert_eq!(scheme.to_string(), *name);
         model.save(scheme, &target)?;
         assert_fails(model.save(scheme, &target), &["already exists"]);
-        assert_eq!(
-            run::loss(&on_cpu(&target)?, Scheme::Original, &tokens, 8)?,
-            run::loss(&model, scheme, &tokens, 8)?
+        let reloaded = run::loss(&on_cpu(&target)?, Scheme::Original, &tokens, 8)?;
+        assert!(
+            (reloaded - run::loss(&model, scheme, &tokens, 8)?).abs() < 1e-6,
+            "{name}"
         );
 
-        let (file, survey) = (
-            fs::read(target.join("model.safetensors"))?,
-            model.survey(scheme)?,
-        );
+        let mut files = fs::read_dir(&target)?.map(|entry| entry.unwrap().path());
+        let file = fs::read(
+            files
+                .find(|path| path.extension() == Some("safetensors".as_ref()))
+                .unwrap(),
+        )?;
+        let survey = model.survey(scheme)?;
         let header = 8 + u64::from_le_bytes(file[..8].try_into()?) as usize;
         assert_eq!(survey.bytes, file.len() - header, "{name}");
         assert_eq!(survey.worst.is_none(), scheme == Scheme::Original);
@@ -146,10 +135,6 @@ fn a_broken_model_is_an_error_that_names_the_cause() -> Result<()> {
     let model = on_cpu(folder.path())?;
     assert_fails(model.source.tokens("e", true), &["tokenizer"]);
     assert_fails(run::loss(&model, Scheme::Original, &[1], 8), &["too short"]);
-    assert_fails(
-        run::generate(&model, Scheme::Original, "", 8),
-        &["prompt has 0 tokens"],
-    );
     assert_fails("e4m3".parse::<Scheme>(), &["FORMAT:SCALING"]);
     assert_fails("e4m3:nvfp4".parse::<Scheme>(), &["e2m1"]);
     drop(model);

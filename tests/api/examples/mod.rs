@@ -7,7 +7,10 @@ mod source {
         pub use super::llm;
         pub mod model;
         pub mod run;
-        pub mod scheme;
+    }
+    pub mod generate {
+        pub use super::llm;
+        pub mod run;
     }
     pub mod finetune {
         pub use super::llm;
@@ -15,12 +18,12 @@ mod source {
         pub mod data;
         pub mod history;
         pub mod run;
-        mod template;
         mod tuned;
     }
 }
 
 mod finetune;
+mod generate;
 mod llm;
 mod llm_fp8;
 

@@ -29,7 +29,7 @@ fn an_adapter_of_peft_gives_its_logits_and_gradients(device: &Device) -> Result<
         Fp8Checkpoint::open(test_file("reference/models/llama"))?.var_builder(DType::F32, device);
     let logits = |vb: VarBuilder| {
         let decoder = reference_decoder("llama", vb)?;
-        decoder.next_logits(&inputs["input_ids"], &mut decoder.cache())
+        decoder.last_logits(&inputs["input_ids"])
     };
     let lora = Lora::load(test_file(ADAPTER), device)?;
     let output = lora.attach(vb.clone(), logits)?;

@@ -17,6 +17,7 @@ pub(super) use backward::backward;
 use block::{BLOCK, Rows, blocks, is_worth_threads, overlap, store, take};
 use panel::{LANES, Lanes, OnlineSoftmax};
 use scorer::Scorer;
+pub(super) use scorer::in_units_of_log_2;
 
 /// The rows of a passing tile.
 const STEP: usize = 96;

@@ -87,7 +87,7 @@ impl<'a> Scorer<'a> {
 
 /// A finite bias stays finite.
 #[inline(always)]
-fn in_units_of_log_2(bias: f32) -> f32 {
+pub(in crate::ops::attention) fn in_units_of_log_2(bias: f32) -> f32 {
     match bias * LOG2_E {
         f32::NEG_INFINITY if bias.is_finite() => f32::MIN,
         scaled => scaled,

@@ -6,8 +6,8 @@ use minijinja::value::Serde;
 use minijinja::{Environment, Error, ErrorKind};
 use serde_json::{Value, json};
 
-use super::llm::pretrained::Pretrained;
-use super::llm::text;
+use super::pretrained::Pretrained;
+use super::text;
 
 const NAME: &str = "chat_template";
 
@@ -27,9 +27,7 @@ impl Template {
             Some(path) => Some(text::read(&path)?),
             None => settings[NAME].as_str().map(str::to_owned),
         };
-        let source = source.context(
-            "the model has no chat template, so give `text`, or `prompt` and `completion`",
-        );
+        let source = source.context("the model has no chat template, so give it plain text");
         Ok(Self {
             jinja: source.and_then(environment),
             settings,
@@ -43,8 +41,8 @@ impl Template {
         named.or(model.config.end_tokens().first().copied())
     }
 
-    /// `record` has the `messages`, and perhaps the `tools`.
-    pub fn render(&self, record: &Value) -> Result<String> {
+    /// `record` has the `messages`, and perhaps the `tools`. With `awaits_reply`, the text ends where the model's turn starts.
+    pub fn render(&self, record: &Value, awaits_reply: bool) -> Result<String> {
         let jinja = self
             .jinja
             .as_ref()
@@ -52,7 +50,7 @@ impl Template {
         let context = json!({
             "messages": record["messages"],
             "tools": record["tools"],
-            "add_generation_prompt": false,
+            "add_generation_prompt": awaits_reply,
             "bos_token": self.special("bos_token").unwrap_or_default(),
             "eos_token": self.special("eos_token").unwrap_or_default(),
         });

@@ -1,4 +1,4 @@
-//! The rows of the table.
+//! A format and a scaling, as the command line names them.
 
 use std::fmt;
 use std::str::FromStr;

@@ -1,6 +1,9 @@
-//! Loading FP8 checkpoints into stock models.
+//! Loading FP8 and FP4 checkpoints into stock models.
 //!
-//! `scripts/make_published_fixtures.py` had compressed-tensors write the fixtures.
+//! `scripts/make_published_fixtures.py` had compressed-tensors and ModelOpt write the fixtures.
+
+mod families;
+mod saving;
 
 use std::collections::HashMap;
 use std::fs;
@@ -51,14 +54,15 @@ fn copy_of(name: &str) -> Result<TempDir> {
 fn assert_loads_as(checkpoint: &Fp8Checkpoint, name: &str, device: &Device) -> Result<()> {
     for (name, weight) in expected(name)?.iter().filter(|(name, _)| *name != "logits") {
         let vb = checkpoint.var_builder(weight.dtype(), device);
-        assert_same(&vb.get(weight.shape(), name)?, weight);
+        // ModelOpt drops the sign of a zero.
+        assert_close(&vb.get(weight.shape(), name)?, weight, 0.0);
         assert!(!vb.contains_tensor(&format!("{name}_scale")));
     }
     Ok(())
 }
 
 fn weights_equal_those_that_compressed_tensors_decompresses(device: &Device) -> Result<()> {
-    for name in ["tensor", "channel", "block", "mx"] {
+    for name in ["tensor", "channel", "block", "mx", "nvfp4", "mxfp4"] {
         assert_loads_as(&Fp8Checkpoint::open(fixture(name))?, name, device)?;
     }
     Ok(())
@@ -108,8 +112,11 @@ fn a_model_opens_by_its_index_its_files_or_a_folder_without_an_index() -> Result
         "from macOS",
     )?;
     let config = folder.path().join("config.json");
-    let edited =
-        fs::read_to_string(&config)?.replacen('{', "\u{feff}{\"limit\": [0.0, Infinity],", 1);
+    let edited = fs::read_to_string(&config)?.replacen(
+        '{',
+        "\u{feff}{\"limit\": [NaN,-Infinity, Infinity],",
+        1,
+    );
     fs::write(config, edited.replace('\n', "\r\n"))?;
     assert_loads_as(&Fp8Checkpoint::open(folder.path())?, "block", &Device::Cpu)
 }
@@ -247,7 +254,7 @@ fn a_weight_that_cannot_be_scaled_is_refused_on_opening() -> Result<()> {
             "its scale [1, 4]",
         ),
         (
-            vec![twos(&[130, 4]), counting(SCALE_INV, &[1, 1])],
+            vec![twos(&[130, 4]), counting(SCALE_INV, &[3, 1])],
             None,
             "[2, 1] for 128x128",
         ),
@@ -288,7 +295,7 @@ fn a_weight_that_cannot_be_scaled_is_refused_on_opening() -> Result<()> {
         (
             vec![twos(&[4, 4]), scale(), counting("layer.weight_g_idx", &[4])],
             None,
-            "other than plain FP8",
+            "not implemented",
         ),
         (
             vec![
@@ -296,7 +303,7 @@ fn a_weight_that_cannot_be_scaled_is_refused_on_opening() -> Result<()> {
                 scale(),
             ],
             None,
-            "other than plain FP8",
+            "is not FP8",
         ),
         (
             vec![filled(WEIGHT, Dtype::I8, &[4, 4], 1), scale()],

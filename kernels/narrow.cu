@@ -1,0 +1,140 @@
+// Reading narrow weights. `src/ops/narrow/pack.rs` describes how they are stored.
+#include <type_traits>
+
+#include "few_rows.cuh"
+#include "fp8_codec.cuh"
+#include "indices.cuh"
+
+constexpr u32 GROUP = 32;
+
+struct Arrangement {
+  u64 rows, cols, pitch, block_rows, block_cols, blocks_per_row;
+  u32 log2_block_cols, shift;
+  f32 factor;
+  u32 is_packed, is_regular;
+  Codec codec;
+};
+
+struct Narrow {
+  const u8 *codes;
+  const f32 *scales;
+  const u8 *picks;  // Null if each block has a scale of its own.
+  Arrangement shape;
+
+  struct Row {
+    const u8 *codes;
+    u64 first_block;
+  };
+
+  INLINE Row row(u64 index) const {
+    const u64 band = shape.block_rows == 1 ? index : index / shape.block_rows;
+    return {codes + index * shape.pitch, band * shape.blocks_per_row};
+  }
+
+  INLINE f32 scale(u64 block) const { return scales[picks ? picks[block] : block]; }
+
+  // For a regular matrix, with the factor that `widen_piece` needs.
+  INLINE f32 scale_at(const Row &row, u32 column) const {
+    return scale(row.first_block + (column >> shape.log2_block_cols)) * shape.factor;
+  }
+
+  // For any matrix.
+  INLINE f32 value(const Row &row, u64 column) const {
+    const u32 code = shape.is_packed ? row.codes[column / GROUP * 16 + column % 16] >> (column & 16) / 4 & 0xF : row.codes[column];
+    return shape.codec.decode(code) * scale(row.first_block + column / shape.block_cols);
+  }
+};
+static_assert(sizeof(Narrow) == 136);
+
+// The E2M1 codes in one half of each byte, as E5M2 codes of 2^-14 times their values.
+INLINE u32 as_bytes(u32 pairs, bool high) {
+  const u32 codes = high ? pairs : pairs << 4;
+  return codes >> 3 & 0x0E0E0E0E | codes & 0x80808080;
+}
+
+// Eight codes, read as `Vector::from_bytes` reads them, times the scale.
+INLINE void widen_piece(uint2 codes, u32 shift, f32 scale, f32 (&values)[PIECE]) {
+  const u32 mask = 0x80008000 | 0x007F007F << shift;
+  UNROLL for (u32 pair = 0; pair < PIECE / 2; pair++) {
+    // A selector with its top bit set repeats the byte's sign, which `__byte_perm` cannot ask for.
+    u32 extended;
+    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(pair < 2 ? codes.x : codes.y), "r"(pair % 2 ? 0xB3A2 : 0x9180));
+    const u32 halves = extended << shift & mask;
+    values[2 * pair] = widen(__ushort_as_half(u16(halves))) * scale;
+    values[2 * pair + 1] = widen(__ushort_as_half(u16(halves >> 16))) * scale;
+  }
+}
+
+template <typename T> INLINE void round_to(f32 (&values)[PIECE]) {
+  UNROLL for (u32 lane = 0; lane < PIECE; lane += 2) {
+    const float2 pair{values[lane], values[lane + 1]};
+    float2 rounded = pair;
+    if constexpr (std::is_same_v<T, f16>) rounded = __half22float2(__float22half2_rn(pair));
+    if constexpr (std::is_same_v<T, bf16>) rounded = __bfloat1622float2(__float22bfloat162_rn(pair));
+    values[lane] = rounded.x;
+    values[lane + 1] = rounded.y;
+  }
+}
+
+// A regular matrix, as the `Weights` of `few_rows`.
+template <typename T, bool PACKED> struct Coded : Narrow {
+  static constexpr u32 PIECES = PACKED ? 4 : 2;
+
+  struct Chunk {
+    uint4 codes;
+    f32 scales[PIECES / 2];
+  };
+
+  INLINE Chunk load(const Row &row, u32 index) const {
+    Chunk chunk{__ldcs(reinterpret_cast<const uint4 *>(row.codes) + index)};
+    UNROLL for (u32 half = 0; half < PIECES / 2; half++) chunk.scales[half] = scale_at(row, (index * PIECES + 2 * half) * PIECE);
+    return chunk;
+  }
+
+  INLINE void widen(const Chunk &chunk, u32 piece, f32 (&values)[PIECE]) const {
+    uint2 codes = piece % 2 ? uint2{chunk.codes.z, chunk.codes.w} : uint2{chunk.codes.x, chunk.codes.y};
+    if (PACKED) codes = {as_bytes(codes.x, piece / 2), as_bytes(codes.y, piece / 2)};
+    widen_piece(codes, PACKED ? 8 : shape.shift, chunk.scales[piece / 2], values);
+    round_to<T>(values);
+  }
+};
+template <typename T> using Bytes = Coded<T, false>;
+template <typename T> using Nibbles = Coded<T, true>;
+
+// Which part to widen. With indices, its rows are those that they name.
+struct Part {
+  u64 first_row, rows, first_col, cols;
+};
+static_assert(sizeof(Part) == 32);
+
+// Each thread has one piece. The part starts on a group.
+template <typename T> INLINE void widen_part(const Narrow &matrix, Part part, Indices indices, i64 padding, Fault *fault, T *output) {
+  const u64 pieces = (part.cols + PIECE - 1) / PIECE, place = thread_index() / pieces;
+  if (place >= part.rows) return;
+  const u64 offset = (thread_index() - place * pieces) * PIECE, column = part.first_col + offset, left = part.cols - offset;
+  const i64 index = indices.data ? indices[place] : part.first_row + place;
+
+  f32 values[PIECE];
+  if (u64(index) >= matrix.shape.rows) {
+    if (index != padding && offset == 0) fault->raise(Finding::BadIndex, index, matrix.shape.rows);
+    UNROLL for (u32 lane = 0; lane < PIECE; lane++) values[lane] = index == padding ? 0 : NAN;
+  } else if (const Narrow::Row row = matrix.row(index); matrix.shape.is_regular) {
+    const bool is_packed = matrix.shape.is_packed;
+    uint2 codes = *reinterpret_cast<const uint2 *>(row.codes + (is_packed ? column / GROUP * 16 + column % 16 : column));
+    if (is_packed) codes = {as_bytes(codes.x, column & 16), as_bytes(codes.y, column & 16)};
+    widen_piece(codes, matrix.shape.shift, matrix.scale_at(row, column), values);
+  } else {
+    UNROLL for (u32 lane = 0; lane < PIECE; lane++) values[lane] = lane < left ? matrix.value(row, column + lane) : 0;
+  }
+  Packet<T, PIECE> packet;
+  UNROLL for (u32 lane = 0; lane < PIECE; lane++) packet.lane[lane] = narrow<T>(values[lane]);
+  packet.store(output + place * part.cols + offset, left);
+}
+
+#define NARROW(T)                                                                                            \
+  FEW_ROWS(narrow_bytes, T, Bytes<T>)                                                                        \
+  FEW_ROWS(narrow_nibbles, T, Nibbles<T>)                                                                    \
+  KERNEL narrow_widen_##T(Narrow matrix, Part part, Indices indices, i64 padding, Fault *fault, T *output) { \
+    widen_part(matrix, part, indices, padding, fault, output);                                               \
+  }
+FOR_EACH_NARROW_FLOAT(NARROW)

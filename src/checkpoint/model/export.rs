@@ -1,0 +1,214 @@
+//! Saving a model so that other programs load it, or else refuse it.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+
+use safetensors::Dtype;
+use serde_json::{Value, json};
+
+use super::declared::{OWN_METHOD, SECTIONS};
+use super::files::{CONFIG, SINGLE};
+use crate::checkpoint::metadata::Part;
+use crate::checkpoint::write::{Source, atomically, plain_part, write_parts, write_tensors};
+use crate::checkpoint::{Stored, json};
+use crate::error::{Error, Result};
+use crate::fp8::pack::packed_dims;
+use crate::fp8::{Format, Quantized, Scaling};
+
+const OP: &str = "Fp8Checkpoint::save";
+/// transformers only warns of a method that it does not know, but fails if it finds no weights.
+const OWN_FILE: &str = "model.candle-accelerator.safetensors";
+
+pub(super) fn save(folder: &Path, config: &str, tensors: &[(String, Stored)]) -> Result<()> {
+    let mut config = match json::parse(config) {
+        Ok(config) if config.is_object() => config,
+        Ok(_) => {
+            return Err(Error::argument(
+                OP,
+                "the configuration must be a JSON object",
+            ));
+        }
+        Err(reason) => {
+            return Err(Error::argument(
+                OP,
+                format!("the configuration is not JSON: {reason}"),
+            ));
+        }
+    };
+    // Whatever described the source's weights no longer holds.
+    for (parent, key) in SECTIONS.iter().filter_map(|place| place.rsplit_once('/')) {
+        config
+            .pointer_mut(parent)
+            .and_then(Value::as_object_mut)
+            .and_then(|fields| fields.remove(key));
+    }
+    let layers = tensors.iter().filter_map(|(name, stored)| match stored {
+        Stored::Quantized(weight) => Some(Layer::of(name, weight)),
+        Stored::Plain(_) => None,
+    });
+    let layers: Option<Vec<_>> = layers.collect();
+
+    let failed = |cause| Error::io(folder, cause);
+    fs::create_dir_all(folder).map_err(failed)?;
+    let [file, other] = if layers.is_some() {
+        [SINGLE, OWN_FILE]
+    } else {
+        [OWN_FILE, SINGLE]
+    };
+    if folder.join(other).exists() {
+        let reason = format!(
+            "{} holds {other}, which would be taken for these weights; remove it, or choose another folder",
+            folder.display()
+        );
+        return Err(Error::argument(OP, reason));
+    }
+    match layers {
+        Some(layers) => {
+            let mut parts = Vec::new();
+            for (name, stored) in tensors {
+                if let Stored::Plain(tensor) = stored {
+                    parts.push((plain_part(name, tensor)?, Source::Whole(tensor)));
+                }
+            }
+            if !layers.is_empty() {
+                config["quantization_config"] =
+                    description(&layers, parts.iter().map(|(part, _)| part));
+            }
+            parts.extend(layers.iter().flat_map(Layer::parts));
+            write_parts(&folder.join(file), parts, None)?;
+        }
+        None => {
+            config["quantization_config"] = json!({ "quant_method": OWN_METHOD });
+            write_tensors(&folder.join(file), tensors)?;
+        }
+    }
+    let path = folder.join(CONFIG);
+    atomically(&path, |file| {
+        writeln!(file, "{config:#}").map_err(|cause| Error::io(&path, cause))
+    })
+}
+
+/// A weight in one of compressed-tensors' schemes.
+struct Layer<'a> {
+    name: &'a str,
+    weight: &'a Quantized,
+    format: &'static str,
+    arguments: Value,
+    scale_dtype: Dtype,
+}
+
+impl<'a> Layer<'a> {
+    fn of(name: &'a str, weight: &'a Quantized) -> Option<Self> {
+        let (name, &[(1..), cols @ (1..)]) = (name.strip_suffix(".weight")?, weight.codes().dims())
+        else {
+            return None;
+        };
+        let in_groups = |strategy, size: usize| {
+            cols.is_multiple_of(size)
+                .then(|| json!({ "strategy": strategy, "group_size": size }))
+        };
+        let plain = |arguments| ("float-quantized", Some(arguments), Dtype::F32);
+        let (format, arguments, scale_dtype) = match (weight.format(), weight.scaling()) {
+            (Format::E4M3, Scaling::None | Scaling::Fixed(_) | Scaling::Tensor) => {
+                plain(json!({ "strategy": "tensor" }))
+            }
+            (Format::E4M3, Scaling::Row) => plain(json!({ "strategy": "channel" })),
+            (Format::E4M3, Scaling::Block { rows, cols }) => {
+                plain(json!({ "strategy": "block", "block_structure": [rows, cols] }))
+            }
+            (Format::E4M3, Scaling::Mx(_)) => {
+                ("mxfp8-quantized", in_groups("group", 32), Dtype::U8)
+            }
+            (Format::E2M1, Scaling::Mx(_)) => {
+                ("mxfp4-pack-quantized", in_groups("group", 32), Dtype::U8)
+            }
+            (Format::E2M1, Scaling::Nvfp4) if weight.tensor_scale.is_some() => (
+                "nvfp4-pack-quantized",
+                in_groups("tensor_group", 16),
+                Dtype::F8_E4M3,
+            ),
+            _ => return None,
+        };
+        let mut arguments = arguments?;
+        arguments["type"] = "float".into();
+        arguments["num_bits"] = weight.format().bits().into();
+        arguments["symmetric"] = true.into();
+        arguments["dynamic"] = false.into();
+        arguments["scale_dtype"] = match scale_dtype {
+            Dtype::U8 => "torch.uint8",
+            Dtype::F8_E4M3 => "torch.float8_e4m3fn",
+            _ => "torch.float32",
+        }
+        .into();
+        Some(Self {
+            name,
+            weight,
+            format,
+            arguments,
+            scale_dtype,
+        })
+    }
+
+    fn parts(&self) -> impl Iterator<Item = (Part, Source<'a>)> {
+        let (weight, dims) = (self.weight, self.weight.codes().dims());
+        let part = |ending, dtype, dims| Part {
+            name: format!("{}.{ending}", self.name),
+            dtype,
+            dims,
+        };
+        let codes = match weight.format().is_packed() {
+            true => part("weight_packed", Dtype::U8, packed_dims(dims)),
+            false => part("weight", Dtype::F8_E4M3, dims.into()),
+        };
+        let scale_dims = weight
+            .scaling()
+            .tile()
+            .map_or(vec![1], |_| weight.scale_inv().dims().into());
+        let upper = weight.tensor_scale.as_ref().map(|scale| {
+            (
+                part("weight_global_scale", Dtype::F32, vec![1]),
+                Source::Reciprocal(scale),
+            )
+        });
+        let scales = part("weight_scale", self.scale_dtype, scale_dims);
+        [
+            (codes, Source::Codes(weight)),
+            (scales, Source::Scales(weight)),
+        ]
+        .into_iter()
+        .chain(upper)
+    }
+}
+
+/// compressed-tensors' `quantization_config`.
+fn description<'a>(layers: &[Layer], plain: impl Iterator<Item = &'a Part>) -> Value {
+    let mut schemes: BTreeMap<_, Vec<&Layer>> = BTreeMap::new();
+    for layer in layers {
+        schemes
+            .entry((layer.format, layer.arguments.to_string()))
+            .or_default()
+            .push(layer);
+    }
+    let group = |(index, layers): (usize, &Vec<&Layer>)| {
+        let targets = Vec::from_iter(layers.iter().map(|layer| layer.name));
+        let scheme = json!({ "targets": targets, "format": layers[0].format, "weights": layers[0].arguments });
+        (format!("group_{index}"), scheme)
+    };
+    // vLLM wants every linear layer to be named, and a tied head has no tensor.
+    let matrices = plain
+        .filter(|part| part.dims.len() == 2)
+        .filter_map(|part| part.name.strip_suffix(".weight"));
+    let head = layers
+        .iter()
+        .all(|layer| layer.name != "lm_head")
+        .then_some("lm_head");
+    let is_uniform = layers.iter().all(|layer| layer.format == layers[0].format);
+    json!({
+        "quant_method": "compressed-tensors",
+        "format": if is_uniform { layers[0].format } else { "mixed-precision" },
+        "quantization_status": "compressed",
+        "config_groups": serde_json::Map::from_iter(schemes.values().enumerate().map(group)),
+        "ignore": std::collections::BTreeSet::from_iter(matrices.chain(head)),
+    })
+}
