@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, CompressedTensorsConfig
 
 import processes
 import training
@@ -29,11 +29,18 @@ SHARED = {
 OURS_ALONE = ["e5m2:row", "e2m3:mx-floor"]
 
 
-def their_loss(folder: Path, text: str) -> float:
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+def their_losses(folder: Path, text: str) -> list[float]:
+    """In F32, and as a plain `from_pretrained` gives it, in the model's BF16."""
+    plain = AutoModelForCausalLM.from_pretrained(folder)
+    widened = CompressedTensorsConfig(dequantize=True)
+    exact = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, quantization_config=widened
+    )
+    # compressed-tensors widens MX and NVFP4 weights to BF16, whatever is asked for.
+    models = [torch.nn.Module.float(exact), plain]
     tokens = AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt").input_ids
     with torch.no_grad():
-        return float(model(tokens, labels=tokens).loss)
+        return [float(model(tokens, labels=tokens).loss) for model in models]
 
 
 def main() -> None:
@@ -60,9 +67,11 @@ def main() -> None:
             )
             ours = float(row.splitlines()[-1].split()[1])
             try:
-                theirs = their_loss(folder, text)
-                is_right = abs(theirs - ours) <= SHARED.get(scheme, -1)
-                print(f"{scheme}: our loss is {ours:.6f}, and transformers' {theirs:.6f}")
+                exact, plain = their_losses(folder, text)
+                is_right = abs(exact - ours) <= SHARED.get(scheme, -1) and abs(plain - ours) <= 3e-2
+                print(
+                    f"{scheme}: ours {ours:.6f}; transformers {exact:.6f}, and {plain:.6f} in BF16"
+                )
             except OSError as refusal:
                 is_right = scheme in OURS_ALONE
                 print(f"{scheme}: transformers refuses it: {refusal}")

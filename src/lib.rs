@@ -46,6 +46,7 @@
 //! | make small steps fast | [`Graph`], [`nn::AdamW`], [`Prefetch`] |
 //! | time GPU work | [`Timer`] |
 //! | try FP8 | [`fp8`], [`nn::emulate_weights`], [`nn::Fp8Linear`], [`nn::Fp8Checkpoint`] |
+//! | serve from FP8 or FP4 weights | [`nn::quantize_weights`], [`nn::kv_cache::DecodeCache`], [`random::TokenSampler`] |
 //! | attend over long sequences | [`nn::attention()`] |
 //! | train on several GPUs | [`distributed`] |
 //!

@@ -13,7 +13,7 @@ use crate::error::Result;
 use crate::ops::embedding::Embedding;
 use crate::ops::indices;
 use crate::ops::product::cpu::{Matrix, Panels, of_panels};
-use crate::ops::product::few_rows::{self, AHEAD, GROUP, Weights};
+use crate::ops::product::weights::{self, AHEAD, GROUP, Weights};
 use crate::ops::product::{Form, Job};
 
 /// Evaluates `$body` with `$weights` as the [`Weights`] of a regular matrix, rounded to `$t`.
@@ -22,10 +22,11 @@ macro_rules! with_weights {
         let stored: Stored = $stored;
         match (stored.shape.is_packed != 0, !stored.picks.is_empty()) {
             (false, _) if stored.shape.blocks_per_row == 1 => with_weights!(@ ByRows::<$t>(stored, PhantomData), $weights => $body),
-            (false, false) => with_weights!(@ ByBlocks::<$t, false, false>(stored, PhantomData), $weights => $body),
-            (false, true) => with_weights!(@ ByBlocks::<$t, false, true>(stored, PhantomData), $weights => $body),
-            (true, false) => with_weights!(@ ByBlocks::<$t, true, false>(stored, PhantomData), $weights => $body),
-            (true, true) => with_weights!(@ ByBlocks::<$t, true, true>(stored, PhantomData), $weights => $body),
+            (false, false) => with_weights!(@ ByBlocks::<$t, false, 0>(stored, PhantomData), $weights => $body),
+            (false, true) => with_weights!(@ ByBlocks::<$t, false, 1>(stored, PhantomData), $weights => $body),
+            (true, false) => with_weights!(@ ByBlocks::<$t, true, 0>(stored, PhantomData), $weights => $body),
+            (true, true) if stored.shape.block_cols < GROUP => with_weights!(@ ByBlocks::<$t, true, 2>(stored, PhantomData), $weights => $body),
+            (true, true) => with_weights!(@ ByBlocks::<$t, true, 1>(stored, PhantomData), $weights => $body),
         }
     }};
     (@ $value:expr, $weights:ident => $body:expr) => {{
@@ -75,8 +76,12 @@ pub(super) fn product<T: Float>(
         x.values::<T>()?,
     );
     let x = Matrix::dense(&values, values.len() / depth, depth);
-    if transposed && shape.is_regular != 0 && x.layout.rows <= few_rows::MAX_ROWS {
-        return with_weights!(stored, T, weights => few_rows::product(job.widens, &x, weights, bias));
+    if transposed
+        && shape.is_regular != 0
+        && let Some(result) =
+            with_weights!(stored, T, matrix => weights::product(job.widens, &x, matrix, bias))
+    {
+        return result;
     }
     of_panels(job, &x, &Operand { stored, transposed }, bias)
 }
@@ -252,6 +257,10 @@ impl<'a, T: Float> Weights for ByRows<'a, T> {
         [self.0.shape.rows, self.0.shape.cols]
     }
 
+    fn are_bf16(&self) -> bool {
+        T::DTYPE != DType::F16
+    }
+
     #[inline(always)]
     fn row(&self, index: usize) -> Self::Row {
         let Row { codes, first_block } = self.0.row(index);
@@ -280,56 +289,68 @@ impl<'a, T: Float> Weights for ByRows<'a, T> {
     }
 }
 
-struct ByBlocks<'a, T, const PACKED: bool, const PICKED: bool>(Stored<'a>, PhantomData<T>);
+/// A group has so many `PICKS`. With none, it lies in a block that has a scale of its own.
+struct ByBlocks<'a, T, const PACKED: bool, const PICKS: usize>(Stored<'a>, PhantomData<T>);
 
-impl<'a, T: Float, const PACKED: bool, const PICKED: bool> Weights
-    for ByBlocks<'a, T, PACKED, PICKED>
+impl<'a, T: Float, const PACKED: bool, const PICKS: usize> Weights
+    for ByBlocks<'a, T, PACKED, PICKS>
 {
-    type Row = Row<'a>;
+    /// The codes, the picks, and the scales that the row's blocks or picks count from.
+    type Row = (&'a [u8], &'a [u8], &'a [f32]);
 
     fn sides(&self) -> [usize; 2] {
         [self.0.shape.rows, self.0.shape.cols]
     }
 
-    #[inline(always)]
-    fn row(&self, index: usize) -> Row<'a> {
-        self.0.row(index)
+    fn are_bf16(&self) -> bool {
+        // The least MX scale is subnormal.
+        let is_power_of_two = |scale: &f32| scale.to_bits() << 9 == 0 || scale.is_subnormal();
+        T::DTYPE == DType::BF16
+            || T::DTYPE == DType::F32 && self.0.scales.iter().all(is_power_of_two)
     }
 
     #[inline(always)]
-    unsafe fn group<V: Vector>(&self, row: Row, index: usize) -> [V; 2] {
-        let Stored {
-            shape,
-            scales: all,
-            picks,
-            ..
-        } = &self.0;
-        let mut scales = [0.0; 2];
-        for (half, scale) in scales.iter_mut().enumerate() {
-            let block = row.first_block + ((index * GROUP + half * LANES) >> shape.log2_block_cols);
-            // SAFETY: the blocks cover a padded row, and each pick is a place in the list.
-            *scale = unsafe {
-                *all.get_unchecked(if PICKED {
-                    usize::from(*picks.get_unchecked(block))
-                } else {
-                    block
-                })
-            };
+    fn row(&self, index: usize) -> Self::Row {
+        let Row { codes, first_block } = self.0.row(index);
+        match PICKS {
+            0 => (codes, &[], &self.0.scales[first_block..]),
+            _ => (codes, &self.0.picks[first_block..], self.0.scales),
         }
+    }
+
+    #[inline(always)]
+    unsafe fn group<V: Vector>(&self, (codes, picks, scales): Self::Row, index: usize) -> [V; 2] {
+        let shape = &self.0.shape;
+        // SAFETY: the blocks cover a padded row, and each pick is a place in the list.
+        let scales = unsafe {
+            let places = match PICKS {
+                0 => [(index * GROUP) >> shape.log2_block_cols; 2],
+                1 => {
+                    [usize::from(
+                        *picks.get_unchecked(index >> (shape.log2_block_cols - GROUP.ilog2())),
+                    ); 2]
+                }
+                _ => [
+                    usize::from(*picks.get_unchecked(2 * index)),
+                    usize::from(*picks.get_unchecked(2 * index + 1)),
+                ],
+            };
+            [
+                *scales.get_unchecked(places[0]),
+                *scales.get_unchecked(places[1]),
+            ]
+        };
         if PACKED {
             // SAFETY: a row is padded to whole groups.
-            return V::from_nibbles::<T>(unsafe { fetched::<V, LANES>(row.codes, index) }, scales);
+            return V::from_nibbles::<T>(unsafe { fetched::<V, LANES>(codes, index) }, scales);
         }
         // SAFETY: as above.
-        let [first, second] = V::from_bytes(
-            unsafe { fetched::<V, GROUP>(row.codes, index) },
-            shape.shift,
-        );
+        let [first, second] =
+            V::from_bytes(unsafe { fetched::<V, GROUP>(codes, index) }, shape.shift);
+        let scale = V::splat(scales[0]).mul(V::splat(shape.factor));
         [
-            first.mul(V::splat(scales[0] * shape.factor)).rounded::<T>(),
-            second
-                .mul(V::splat(scales[1] * shape.factor))
-                .rounded::<T>(),
+            first.mul(scale).rounded::<T>(),
+            second.mul(scale).rounded::<T>(),
         ]
     }
 }

@@ -14,7 +14,7 @@ use crate::dispatch::simd::{self, vectorised};
 use crate::error::Result;
 use crate::fp8::codec::Codec;
 use crate::fp8::{Format, Quantized};
-use crate::ops::product::few_rows::GROUP;
+use crate::ops::product::weights::GROUP;
 
 /// Kernels count a row's columns in 32 bits.
 pub(super) const MAX_COLS: usize = 1 << 30;
@@ -41,7 +41,7 @@ pub(super) struct Arrangement {
     pub shift: u32,
     pub factor: f32,
     pub is_packed: u32,
-    /// Whether vectors can decode it: sixteen neighbours share a scale, and an F16 holds each code.
+    /// Whether vectors can decode it: a group has one scale, or two as in NVFP4, and an F16 holds each code.
     pub is_regular: u32,
     pub codec: Codec,
 }
@@ -122,7 +122,8 @@ pub(super) fn pack(source: &Quantized) -> Result<Parts> {
         None => (scales, None),
     };
 
-    let has_wide_blocks = block_cols.is_power_of_two() && block_cols >= GROUP / 2;
+    let is_like_nvfp4 = block_cols == GROUP / 2 && format.is_packed() && picks.is_some();
+    let has_wide_blocks = block_cols.is_power_of_two() && block_cols >= GROUP || is_like_nvfp4;
     let arrangement = Arrangement {
         rows,
         cols,

@@ -6,7 +6,7 @@ use std::ops::{Range, RangeInclusive};
 
 use candle_core::{DType, Layout, Storage};
 
-use super::{Form, Job, MatrixLayout, few_rows};
+use super::{Form, Job, MatrixLayout, few_rows, weights};
 use crate::dispatch::simd::{self, vectorised};
 use crate::dispatch::{Float, View, cpu_storage, cpu_values_mut};
 use crate::error::Result;
@@ -186,8 +186,11 @@ pub(super) fn of_views<T: Float>(
     let (a, b) = (Matrix::<T>::of(a)?, Matrix::<T>::of(b)?);
     let a = a.transposed_if(job.form == Form::LeftTransposed);
     let b = b.transposed_if(job.form == Form::RightTransposed);
-    if job.output.is_none() && a.layout.has_few_rows(&b.layout, few_rows::MAX_ROWS) {
-        return few_rows::product(job.widens, &a, &&b.t(), bias);
+    if job.output.is_none()
+        && a.layout.is_input_to(&b.layout)
+        && let Some(result) = weights::product(job.widens, &a, &&b.t(), bias)
+    {
+        return result;
     }
     of_panels(job, &a, &b, bias)
 }

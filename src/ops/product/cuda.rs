@@ -139,8 +139,10 @@ pub(super) fn of_views<T: Float>(
 ) -> Result<Storage> {
     let a = Matrix::<T>::of(a)?.transposed_if(job.form == Form::LeftTransposed);
     let b = Matrix::<T>::of(b)?.transposed_if(job.form == Form::RightTransposed);
-    let has_few_rows =
-        a.layout.has_few_rows(&b.layout, MAX_PLAIN_ROWS) && a.is_in_pieces() && b.is_in_pieces();
+    let has_few_rows = a.layout.rows <= MAX_PLAIN_ROWS
+        && a.layout.is_input_to(&b.layout)
+        && a.is_in_pieces()
+        && b.is_in_pieces();
     if has_few_rows && job.output.is_none() && size_of::<T>() == 2 {
         let weights = Plain {
             address: b.address,

@@ -3,71 +3,18 @@
 use candle_core::Storage;
 
 use super::cpu::Matrix;
+use super::weights::{GROUP, Weights};
 use crate::dispatch::simd::vector::{LANES, Vector, VectorWork, with_vectors};
 use crate::dispatch::simd::{self, vectorised};
 use crate::dispatch::{Float, View, cpu_storage};
 use crate::error::Result;
 
 /// With more rows of `x`, arranging the operands for a full kernel pays.
-pub(in crate::ops) const MAX_ROWS: usize = 12;
-/// The weights of a row that are read at once.
-pub(in crate::ops) const GROUP: usize = 2 * LANES;
-/// How many bytes ahead of its use a weight is fetched.
-pub(in crate::ops) const AHEAD: usize = 512;
+pub(super) const MAX_ROWS: usize = 12;
 /// Below this many weights, waking other threads costs more than they save.
 const PARALLEL_FROM: usize = 1 << 16;
 /// The rows of `x` that share one widening of a weight.
 const TOGETHER: usize = 4;
-
-/// A matrix, however it is stored.
-pub(in crate::ops) trait Weights: Sync {
-    type Row: Copy;
-
-    /// The rows and the columns.
-    fn sides(&self) -> [usize; 2];
-
-    fn row(&self, index: usize) -> Self::Row;
-
-    /// A group of a row, less its [`factor`](Self::factor). Past the last column it holds zeros.
-    ///
-    /// # Safety
-    /// The group starts within the row.
-    unsafe fn group<V: Vector>(&self, row: Self::Row, index: usize) -> [V; 2];
-
-    #[inline(always)]
-    fn factor(&self, _row: Self::Row) -> f32 {
-        1.0
-    }
-}
-
-/// The matrix lies by rows.
-impl<'a, T: Float> Weights for &'a Matrix<'_, T> {
-    type Row = &'a [T];
-
-    fn sides(&self) -> [usize; 2] {
-        [self.layout.rows, self.layout.cols]
-    }
-
-    #[inline(always)]
-    fn row(&self, index: usize) -> &'a [T] {
-        self.line(index)
-    }
-
-    #[inline(always)]
-    unsafe fn group<V: Vector>(&self, row: &[T], index: usize) -> [V; 2] {
-        let rest = &row[index * GROUP..];
-        for line in 0..size_of::<[T; GROUP]>() / 64 {
-            V::prefetch(rest.as_ptr().cast::<u8>().wrapping_add(AHEAD + 64 * line));
-        }
-        match rest.first_chunk::<GROUP>() {
-            Some(whole) => [V::load_padded(whole), V::load_padded(&whole[LANES..])],
-            None => [
-                V::load_padded(rest),
-                V::load_padded(&rest[rest.len().min(LANES)..]),
-            ],
-        }
-    }
-}
 
 /// A group of a row of `x`.
 #[derive(Clone, Copy)]
@@ -75,7 +22,7 @@ impl<'a, T: Float> Weights for &'a Matrix<'_, T> {
 struct Inputs([[f32; LANES]; 2]);
 
 /// `x` lies by rows, and neither it nor the result is empty. The result is F32 if it `widens`.
-pub(in crate::ops) fn product<T: Float>(
+pub(super) fn product<T: Float>(
     widens: bool,
     x: &Matrix<T>,
     weights: &impl Weights,
@@ -132,11 +79,10 @@ fn finished<Out: Float>(
 /// For each row of the weights, its sum with each of the `rows` of `inputs`.
 fn sums(inputs: &[Inputs], rows: usize, weights: &impl Weights) -> Result<Vec<f32>> {
     let [outputs, depth] = weights.sides();
-    let threads = match outputs * depth * rows {
-        ..PARALLEL_FROM => 1,
-        _ => simd::threads(),
+    let share = match outputs * depth * rows {
+        ..PARALLEL_FROM => outputs,
+        _ => outputs.div_ceil(simd::threads()).next_multiple_of(4),
     };
-    let share = outputs.div_ceil(threads).next_multiple_of(4);
     let mut sums = simd::filled(0f32, outputs * rows)?;
     let bands = sums
         .chunks_mut(share * rows)
@@ -148,7 +94,7 @@ fn sums(inputs: &[Inputs], rows: usize, weights: &impl Weights) -> Result<Vec<f3
             first: index * share,
             sums,
         });
-    simd::map(bands, threads > 1, with_vectors);
+    simd::map(bands, share < outputs, with_vectors);
     Ok(sums)
 }
 

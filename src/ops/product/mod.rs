@@ -1,11 +1,14 @@
 //! Matrix products that sum in F32, for the ops that are built on them.
 
+#[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+mod amx;
 #[cfg(target_arch = "x86_64")]
 mod bf16;
 pub(super) mod cpu;
 #[cfg(feature = "cuda")]
 pub(super) mod cuda;
-pub(super) mod few_rows;
+mod few_rows;
+pub(super) mod weights;
 
 use std::ops::Range;
 
@@ -119,9 +122,9 @@ impl MatrixLayout {
         })
     }
 
-    /// Whether its product with `b` is a linear layer's, for at most `limit` rows.
-    fn has_few_rows(&self, b: &Self, limit: usize) -> bool {
-        (1..=limit).contains(&self.rows) && !self.by_columns && b.by_columns && b.rows * b.cols > 0
+    /// Whether its product with `b` lies as a linear layer's does, and has terms.
+    fn is_input_to(&self, b: &Self) -> bool {
+        !self.by_columns && b.by_columns && self.rows * b.rows * b.cols > 0
     }
 
     fn transposed(self) -> Self {

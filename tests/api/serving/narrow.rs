@@ -16,7 +16,7 @@ on_each_device!(
     autocast_rounds_the_activations,
     a_large_weight_is_widened_in_panels,
     a_table_and_its_head_share_their_codes,
-    a_few_rows_of_plain_weights_have_exact_sums,
+    plain_weights_have_exact_sums,
 );
 
 const MX: Scaling = Scaling::Mx(MxScale::Floor);
@@ -158,6 +158,24 @@ fn weights_that_are_not_finite_stay_so(device: &Device) -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn many_rows_lose_no_bit_of_an_activation() -> Result<()> {
+    let identity = [("weight".into(), Tensor::eye(40, DType::F32, &Device::Cpu)?)];
+    let vb = VarBuilder::from_tensors(identity.into(), DType::F32, &Device::Cpu);
+    let layer = nn::linear_no_bias(
+        40,
+        40,
+        nn::quantize_weights(vb, Quantizer::new(Format::E4M3), is_weight),
+    )?;
+    let x = normal(4, &[35, 40], DType::F32, &Device::Cpu);
+    assert_same(&layer.forward(&x)?, &x);
+    for odd in [f32::INFINITY, f32::from_bits(0x7F80_0001)] {
+        let x = Tensor::full(odd, (35, 1), &Device::Cpu)?.pad_with_zeros(1, 0, 39)?;
+        assert_same(&layer.forward(&x)?.narrow(1, 0, 1)?, &x.narrow(1, 0, 1)?);
+    }
+    Ok(())
+}
+
 fn autocast_rounds_the_activations(device: &Device) -> Result<()> {
     for (dtype, rows) in [
         (DType::F32, 2),
@@ -232,10 +250,10 @@ fn an_index_beyond_a_narrow_table_is_an_error() {
     });
 }
 
-fn a_few_rows_of_plain_weights_have_exact_sums(device: &Device) -> Result<()> {
+fn plain_weights_have_exact_sums(device: &Device) -> Result<()> {
     for (dtype, rows) in FLOATS
         .into_iter()
-        .flat_map(|dtype| [1, 2, 4, 11].map(|rows| (dtype, rows)))
+        .flat_map(|dtype| [1, 2, 4, 11, 45].map(|rows| (dtype, rows)))
     {
         for sides @ [outputs, inputs] in [[7, 1208], [301, 232], [3, 19]] {
             let (vb, x) = (

@@ -62,7 +62,7 @@ pub(super) fn attend<T: Float>(
     };
     let (count, pitch) = (shares().count(), rows * (size + 2));
     let mut partials = simd::filled(0f32, count * pitch)?;
-    let tasks = shares()
+    let mut tasks = shares()
         .zip(partials.chunks_mut(pitch))
         .map(|((matrix, keys), partials)| {
             let (batch, kv_head) = (matrix / problem.kv_heads, matrix % problem.kv_heads);
@@ -75,7 +75,16 @@ pub(super) fn attend<T: Float>(
                 partials,
             }
         });
-    simd::map(tasks, count * SHARE * size >= PARALLEL_FROM, with_vectors);
+    // Each thread takes neighbours, since a task fetches the keys of the next.
+    let threads = if count * SHARE * size < PARALLEL_FROM {
+        1
+    } else {
+        simd::threads()
+    };
+    let runs = (0..threads).map(|_| Vec::from_iter(tasks.by_ref().take(count.div_ceil(threads))));
+    simd::map(runs, threads > 1, |run| {
+        run.into_iter().for_each(with_vectors)
+    });
 
     let (mut output, mut partials) = (
         simd::filled(T::narrow(f32::NAN), q.elem_count())?,
@@ -148,19 +157,31 @@ impl<T: Float> VectorWork for Task<'_, T> {
             partials,
         } = self;
         let (problem, size) = (inputs.problem, inputs.problem.head_size);
+        let (mut k, mut v) = ([&[][..]; SHARE], [&[][..]; SHARE]);
+        for (at, key) in keys.clone().enumerate() {
+            (k[at], v[at]) = (
+                inputs.k.at([batch, kv_head, key]),
+                inputs.v.at([batch, kv_head, key]),
+            );
+        }
         for (row, partial) in partials.chunks_mut(size + 2).enumerate() {
             let (head, query) = (
                 kv_head * problem.group() + row / problem.queries,
                 row % problem.queries,
             );
             let seen = problem.keys_within(length, query..query + 1);
-            let seen = seen.start.max(keys.start)..seen.end.min(keys.end);
+            let first = seen.start.clamp(keys.start, keys.end);
+            let seen = first..seen.end.clamp(first, keys.end);
+            let places = seen.start - keys.start..seen.end - keys.start;
 
             let mut scores = [0f32; SHARE];
             for left in (0..size).step_by(WIDTH * LANES) {
                 let q = vectors::<V, T>(&inputs.q.at([batch, head, query])[left..]);
-                for (score, key) in scores.iter_mut().zip(seen.clone()) {
-                    let k = vectors::<V, T>(&inputs.k.at([batch, kv_head, key])[left..]);
+                for (score, at) in scores.iter_mut().zip(places.clone()) {
+                    if row == 0 {
+                        fetch::<V, T>(v[at].as_ptr().wrapping_add(left));
+                    }
+                    let k = vectors::<V, T>(&k[at][left..]);
                     let mut products = q[0].mul(k[0]);
                     for part in 1..WIDTH {
                         products = q[part].mul_add(k[part], products);
@@ -168,7 +189,7 @@ impl<T: Float> VectorWork for Task<'_, T> {
                     *score += products.sum();
                 }
             }
-            inputs.scale_and_mask(&mut scores, [batch, head, query], seen.clone());
+            inputs.scale_and_mask(&mut scores, [batch, head, query], seen);
             let (shift, mut weights) = (reduce::largest(&scores).max(f32::MIN), scores);
             for weight in &mut weights {
                 *weight = power_of_two(*weight - shift);
@@ -181,17 +202,24 @@ impl<T: Float> VectorWork for Task<'_, T> {
                 .zip((0..).step_by(WIDTH * LANES))
             {
                 let mut sums = [V::splat(0.0); WIDTH];
-                for (at, key) in (0..SHARE).zip(seen.clone()) {
+                for ((&score, &weight), at) in scores.iter().zip(&weights).zip(places.clone()) {
+                    // In a cache, the next task's keys follow these.
+                    if row + 1 == problem.group() * problem.queries {
+                        fetch::<V, T>(k[at].as_ptr().wrapping_add(SHARE * size + left));
+                    }
                     // A hidden value may be anything.
-                    if scores[at] != f32::NEG_INFINITY {
-                        let v = vectors::<V, T>(&inputs.v.at([batch, kv_head, key])[left..]);
+                    if score != f32::NEG_INFINITY {
+                        let v = vectors::<V, T>(&v[at][left..]);
                         for part in 0..WIDTH {
-                            sums[part] = v[part].mul_add(V::splat(weights[at]), sums[part]);
+                            sums[part] = v[part].mul_add(V::splat(weight), sums[part]);
                         }
                     }
                 }
                 for (targets, sums) in targets.chunks_mut(LANES).zip(sums) {
-                    targets.copy_from_slice(&sums.to_array()[..targets.len()]);
+                    match targets.first_chunk_mut() {
+                        Some(whole) => *whole = sums.to_array(),
+                        None => targets.copy_from_slice(&sums.to_array()[..targets.len()]),
+                    }
                 }
             }
         }
@@ -246,4 +274,12 @@ fn vectors<V: Vector, T: Float>(row: &[T]) -> [V; WIDTH] {
         *vector = V::load_padded(part);
     }
     vectors
+}
+
+/// Asks early for what [`vectors`] will read.
+#[inline(always)]
+fn fetch<V: Vector, T>(first: *const T) {
+    for line in 0..WIDTH * LANES * size_of::<T>() / 64 {
+        V::prefetch(first.cast::<u8>().wrapping_add(64 * line));
+    }
 }
