@@ -105,10 +105,8 @@ fn main() -> Result<()> {
         end_tokens: match args.endless {
             true => Vec::new(),
             false => model
-                .config
-                .end_tokens()
-                .iter()
-                .copied()
+                .end_tokens()?
+                .into_iter()
                 .chain(template.end_token(&model))
                 .collect(),
         },

@@ -40,7 +40,24 @@ pub struct Config {
     head_dim: Option<usize>,
     rope_theta: Option<f32>,
     rope_scaling: Option<Stretch>,
+    #[serde(flatten)]
+    ending: Ending,
+}
+
+/// What `config.json` and `generation_config.json` both may say.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Ending {
     eos_token_id: Option<OneOrMany>,
+}
+
+impl Ending {
+    pub fn tokens(&self) -> &[u32] {
+        match &self.eos_token_id {
+            Some(OneOrMany::One(token)) => std::slice::from_ref(token),
+            Some(OneOrMany::Many(tokens)) => tokens,
+            None => &[],
+        }
+    }
 }
 
 /// How the rotary frequencies are lowered for long texts.
@@ -138,11 +155,7 @@ impl Config {
 
     /// The tokens that end a text.
     pub fn end_tokens(&self) -> &[u32] {
-        match &self.eos_token_id {
-            Some(OneOrMany::One(token)) => std::slice::from_ref(token),
-            Some(OneOrMany::Many(tokens)) => tokens,
-            None => &[],
-        }
+        self.ending.tokens()
     }
 
     /// The angle by which each pair of a head turns from one position to the next.

@@ -10,7 +10,7 @@ use candle_core::DType;
 use serde_json::Value;
 use tokenizers::Tokenizer;
 
-use super::config::{self, Config};
+use super::config::{self, Config, Ending};
 use super::hub::{EXTRAS, Hub};
 use super::text::read_json;
 
@@ -70,6 +70,18 @@ impl Pretrained {
             "the tokenizer does not belong to this model, which has only {known} tokens"
         );
         Ok(tokens.to_vec())
+    }
+
+    /// The tokens at which generation stops.
+    pub fn end_tokens(&self) -> Result<Vec<u32>> {
+        let mut tokens = self.config.end_tokens().to_vec();
+        let path = self.folder.join("generation_config.json");
+        if path.exists() {
+            let ending: Ending = serde_json::from_value(read_json(&path)?)
+                .with_context(|| format!("reading eos_token_id in {}", path.display()))?;
+            tokens.extend(ending.tokens());
+        }
+        Ok(tokens)
     }
 
     /// Those of the weights. Some files also hold a rotary table, or a copy of a tied embedding.

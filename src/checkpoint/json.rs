@@ -4,9 +4,8 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use jiter::serde::JiterDeserializer;
-use serde::Deserialize;
-use serde_json::Value;
+use jiter::JsonValue;
+use serde_json::{Value, json};
 
 use crate::error::{Error, Result};
 
@@ -27,10 +26,27 @@ pub(super) fn read_json(path: &Path) -> Result<Value> {
     parse(&text).map_err(invalid)
 }
 
-/// Python writes `NaN` and `Infinity`, which the configurations of Mamba models hold. They become null.
+/// Python writes `NaN` and `Infinity`, which the configurations of Mamba models hold. They become
+/// `{"__float__": "Infinity"}`, as transformers 5 spells them.
 pub(super) fn parse(text: &str) -> Result<Value, String> {
     let bytes = text.trim_start_matches('\u{feff}').as_bytes();
-    let mut parser = JiterDeserializer::new(bytes).with_allow_inf_nan();
-    let value = Value::deserialize(&mut parser).and_then(|value| parser.finish().map(|()| value));
-    value.map_err(|error| error.description(bytes))
+    let value = JsonValue::parse(bytes, true).map_err(|error| error.description(bytes))?;
+    Ok(standard(&value))
+}
+
+fn standard(value: &JsonValue) -> Value {
+    match value {
+        JsonValue::Null => Value::Null,
+        JsonValue::Bool(value) => json!(value),
+        JsonValue::Int(value) => json!(value),
+        JsonValue::Float(value) if value.is_finite() => json!(value),
+        JsonValue::Float(value) => {
+            json!({ "__float__": value.to_string().replace("inf", "Infinity") })
+        }
+        JsonValue::Str(text) => json!(text),
+        JsonValue::Array(items) => items.iter().map(standard).collect(),
+        JsonValue::Object(fields) => (fields.iter())
+            .map(|(key, value)| (key.as_ref(), standard(value)))
+            .collect(),
+    }
 }

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use super::declared::{OWN_METHOD, SECTIONS};
 use super::files::{CONFIG, SINGLE};
+use super::targets::{Targets, is_widened};
 use crate::checkpoint::metadata::Part;
 use crate::checkpoint::write::{Source, atomically, plain_part, write_parts, write_tensors};
 use crate::checkpoint::{Stored, json};
@@ -44,24 +45,33 @@ pub(super) fn save(folder: &Path, config: &str, tensors: &[(String, Stored)]) ->
             .and_then(|fields| fields.remove(key));
     }
     let layers = tensors.iter().filter_map(|(name, stored)| match stored {
-        Stored::Quantized(weight) => Some(Layer::of(name, weight)),
+        Stored::Quantized(weight) => {
+            Some(Layer::of(name, weight).filter(|layer| is_widened(layer.name, &config)))
+        }
         Stored::Plain(_) => None,
     });
     let layers: Option<Vec<_>> = layers.collect();
 
     let failed = |cause| Error::io(folder, cause);
     fs::create_dir_all(folder).map_err(failed)?;
-    let [file, other] = if layers.is_some() {
-        [SINGLE, OWN_FILE]
-    } else {
-        [OWN_FILE, SINGLE]
+    let file = if layers.is_some() { SINGLE } else { OWN_FILE };
+    // Every program prefers `model.safetensors` to other weights, and none prefers our own file.
+    let is_rival = |name: &str| match file {
+        SINGLE => name == OWN_FILE,
+        _ => {
+            name != OWN_FILE && (name.contains(".safetensors") || name.starts_with("pytorch_model"))
+        }
     };
-    if folder.join(other).exists() {
-        let reason = format!(
-            "{} holds {other}, which would be taken for these weights; remove it, or choose another folder",
-            folder.display()
-        );
-        return Err(Error::argument(OP, reason));
+    for entry in fs::read_dir(folder).map_err(failed)? {
+        let other = entry.map_err(failed)?.file_name();
+        if is_rival(&other.to_string_lossy()) {
+            let reason = format!(
+                "{} holds {}, which would be taken for these weights; remove it, or choose another folder",
+                folder.display(),
+                other.display()
+            );
+            return Err(Error::argument(OP, reason));
+        }
     }
     match layers {
         Some(layers) => {
@@ -190,15 +200,22 @@ fn description<'a>(layers: &[Layer], plain: impl Iterator<Item = &'a Part>) -> V
             .or_default()
             .push(layer);
     }
+    let matrices = plain
+        .filter(|part| part.dims.len() == 2)
+        .filter_map(|part| part.name.strip_suffix(".weight"));
+    let matrices = Vec::from_iter(matrices);
+    let all = Targets::among(
+        layers
+            .iter()
+            .map(|layer| layer.name)
+            .chain(matrices.clone()),
+    );
     let group = |(index, layers): (usize, &Vec<&Layer>)| {
-        let targets = Vec::from_iter(layers.iter().map(|layer| layer.name));
+        let targets = Vec::from_iter(layers.iter().map(|layer| all.pattern(layer.name)));
         let scheme = json!({ "targets": targets, "format": layers[0].format, "weights": layers[0].arguments });
         (format!("group_{index}"), scheme)
     };
     // vLLM wants every linear layer to be named, and a tied head has no tensor.
-    let matrices = plain
-        .filter(|part| part.dims.len() == 2)
-        .filter_map(|part| part.name.strip_suffix(".weight"));
     let head = layers
         .iter()
         .all(|layer| layer.name != "lm_head")
@@ -209,6 +226,6 @@ fn description<'a>(layers: &[Layer], plain: impl Iterator<Item = &'a Part>) -> V
         "format": if is_uniform { layers[0].format } else { "mixed-precision" },
         "quantization_status": "compressed",
         "config_groups": serde_json::Map::from_iter(schemes.values().enumerate().map(group)),
-        "ignore": std::collections::BTreeSet::from_iter(matrices.chain(head)),
+        "ignore": std::collections::BTreeSet::from_iter(matrices.into_iter().chain(head)),
     })
 }

@@ -4,6 +4,7 @@ mod declared;
 mod export;
 mod files;
 mod published;
+mod targets;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};

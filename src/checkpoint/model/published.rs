@@ -161,7 +161,7 @@ impl Published {
                     .map(|scale| format!("{layer}{scale}")),
             ),
             // Nor have parameters such as `logit` and `logit_scale`.
-            None if file.format(codes).is_none() => return Ok(None),
+            None if !is_coded => return Ok(None),
             None => vec![format!("{name}_scale"), format!("{name}_scale_inv")],
         };
         scales.retain(|scale| files.holding(scale).is_some());
@@ -371,6 +371,13 @@ fn fitting(
         [] => &[Scaling::Tensor, DEEPSEEK_BLOCK, MX_GROUP],
         declared => declared,
     };
+    if let (&[experts @ (2..), rows @ (1..), cols @ (1..)], true) =
+        (dims, candidates.contains(&Scaling::Tensor))
+        && stored == [experts, 1, 1]
+    {
+        // Each expert counts as a tensor.
+        return Ok(Scaling::Block { rows, cols });
+    }
     let mut fitting = candidates
         .iter()
         .copied()

@@ -310,3 +310,34 @@ fn a_setting_that_would_change_the_results_is_refused_by_name() -> Result<()> {
     );
     Ok(())
 }
+
+#[test]
+fn the_stacked_experts_of_transformers_are_understood() -> Result<()> {
+    const NAME: &str = "experts.up_proj";
+    const SCALES: &str = "experts.up_proj_scale_inv";
+    for (parts, corners) in [
+        (
+            [
+                pairs(NAME, Dtype::I8, &[2, 3, 16]),
+                filled(SCALES, Dtype::F8_E8M0, &[2, 3, 1], 125),
+            ],
+            [0.375, -1.5],
+        ),
+        (
+            [
+                filled(NAME, Dtype::F8_E4M3, &[2, 3, 32], 0x40),
+                counting(SCALES, &[2, 1, 1]),
+            ],
+            [2.0, 4.0],
+        ),
+    ] {
+        let folder = written(&parts, None)?;
+        let all = values(
+            &Fp8Checkpoint::open(&folder)?
+                .var_builder(DType::F32, &Device::Cpu)
+                .get((2, 3, 32), NAME)?,
+        );
+        assert_eq!([all[0], all[191]], corners);
+    }
+    Ok(())
+}

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use candle_accelerator::fp8::{Format, MxScale, Quantizer, Scaling, Stored};
 use candle_accelerator::nn::Fp8Checkpoint;
-use candle_core::{DType, Device};
+use candle_core::{DType, Device, Tensor};
 use safetensors::{Dtype, SafeTensors};
 use serde_json::{Value, json};
 
@@ -142,5 +142,95 @@ fn what_that_layout_cannot_hold_is_hidden_from_other_programs() -> Result<()> {
         assert_round_trip(&folder.path().join("plain"), tensors.collect())?,
         Value::Null
     );
+    Ok(())
+}
+
+/// The configuration that a model of these layers is saved with. Those that start with `!` stay wide.
+fn saved_config(config: &str, layers: &[&str]) -> Result<Value> {
+    let (folder, weight) = (
+        tempfile::tempdir()?,
+        Tensor::ones((2, 2), DType::F32, &Device::Cpu)?,
+    );
+    let codes = Quantizer::new(Format::E4M3).quantize(&weight)?;
+    let tensors = layers.iter().map(|layer| match layer.strip_prefix('!') {
+        Some(layer) => (format!("{layer}.weight"), Stored::from(weight.clone())),
+        None => (format!("{layer}.weight"), codes.clone().into()),
+    });
+    Fp8Checkpoint::save(&folder, config, tensors)?;
+    Ok(serde_json::from_slice(&fs::read(
+        folder.path().join("config.json"),
+    )?)?)
+}
+
+#[test]
+fn layers_are_found_however_transformers_starts_their_names() -> Result<()> {
+    let layers = [
+        "language_model.model.layers.0.q",
+        "!vision_tower.encoder.layers.0.q",
+        "model.layers.1.k",
+        "model.last",
+    ];
+    assert_eq!(
+        saved_config("{}", &layers)?["quantization_config"]["config_groups"]["group_0"]["targets"],
+        json!([
+            r"re:(.*\.)?language_model\.(.*\.)?layers\.0\.q$",
+            r"re:(.*\.)?layers\.1\.k$",
+            r"re:(.*\.)?last$"
+        ])
+    );
+    Ok(())
+}
+
+#[test]
+fn layers_that_transformers_would_not_widen_are_hidden_from_it() -> Result<()> {
+    for (config, layer, method) in [
+        (
+            r#"{"model_type": "gpt2"}"#,
+            "h.0.attn.c_attn",
+            "candle-accelerator",
+        ),
+        ("{}", "model.layers.0.mlp.gate", "candle-accelerator"),
+        ("{}", "model.embed_tokens", "candle-accelerator"),
+        (
+            r#"{"tie_word_embeddings": false}"#,
+            "model.embed_tokens",
+            "compressed-tensors",
+        ),
+    ] {
+        assert_eq!(
+            saved_config(config, &[layer])?["quantization_config"]["quant_method"],
+            method,
+            "{layer}"
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn a_configuration_keeps_numbers_that_are_not_finite() -> Result<()> {
+    let config = saved_config(r#"{"limit": [0.5, Infinity, -Infinity, NaN]}"#, &[])?;
+    let tagged = |name| json!({ "__float__": name });
+    assert_eq!(
+        config["limit"],
+        json!([0.5, tagged("Infinity"), tagged("-Infinity"), tagged("NaN")])
+    );
+    Ok(())
+}
+
+#[test]
+fn old_weights_that_would_be_preferred_stop_a_save() -> Result<()> {
+    for old in [
+        "model.safetensors.index.json",
+        "pytorch_model.bin",
+        "consolidated.safetensors",
+    ] {
+        let folder = tempfile::tempdir()?;
+        fs::write(folder.path().join(old), "")?;
+        assert_fails(
+            Fp8Checkpoint::save(&folder, "{}", model(|_| Quantizer::new(Format::E5M2))?),
+            &[old],
+        );
+        assert!(!folder.path().join("config.json").exists());
+    }
     Ok(())
 }
