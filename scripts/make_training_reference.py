@@ -50,6 +50,39 @@ def optimiser_run(is_cosine: bool) -> dict[str, Tensor]:
     return start | data | ends | {f"{kind}.norms": torch.stack(norms)}
 
 
+def sgd_run(name: str, momentum: float, nesterov: bool) -> dict[str, Tensor]:
+    """100 steps with two groups, on the start and the data of `optimiser_run`."""
+    given = optimiser_run(True)
+    weight, bias = (given[key].clone().requires_grad_() for key in ("weight", "bias"))
+    groups = [{"params": [weight], "weight_decay": 0.1}, {"params": [bias], "lr": 0.002}]
+    optimiser = torch.optim.SGD(groups, 0.004, momentum, nesterov=nesterov)
+    for step in range(100):
+        guess = functional.linear(given["x"][step % 2], weight, bias)
+        torch.autograd.backward(functional.mse_loss(guess, given["y"][step % 2]))
+        optimiser.step()
+        optimiser.zero_grad()
+    return {f"{name}.weight": weight.detach(), f"{name}.bias": bias.detach()}
+
+
+def image_ops() -> dict[str, Tensor]:
+    """Outputs, and the gradients of half their squares. Whole numbers make the windows tie."""
+    torch.manual_seed(0)
+    x = torch.randint(-3, 4, (2, 2, 7, 14)).float().requires_grad_()
+    mean, variance = torch.zeros(2), torch.ones(2)
+    outputs = {
+        "max": functional.max_pool2d(x, (3, 2), (2, 1), (1, 0)),
+        "avg": functional.avg_pool2d(x, (3, 4), (2, 3), (1, 2)),
+        "nearest": functional.interpolate(x, (5, 46)),
+        "bilinear": functional.interpolate(x, (16, 9), mode="bilinear"),
+        "aligned": functional.interpolate(x, (16, 9), mode="bilinear", align_corners=True),
+        "batch_norm": functional.batch_norm(x, mean, variance, training=True).relu(),
+    }
+    results = {"x": x.detach(), "running_mean": mean, "running_var": variance}
+    for name, y in outputs.items():
+        results |= {name: y.detach(), f"{name}.grad": torch.autograd.grad(y, x, y)[0]}
+    return results
+
+
 def adapter() -> None:
     """A rank-stabilised one for the small Llama, with the logits and gradients that it gives."""
     folder = REFERENCE / "models" / "llama"
@@ -78,6 +111,9 @@ def adapter() -> None:
 
 def main() -> None:
     save_file(optimiser_run(True) | optimiser_run(False), REFERENCE / "optimiser.safetensors")
+    small_nets = image_ops() | sgd_run("plain", 0, False)
+    small_nets |= sgd_run("momentum", 0.9, False) | sgd_run("nesterov", 0.9, True)
+    save_file(small_nets, REFERENCE / "small_nets.safetensors")
     adapter()
 
 

@@ -85,7 +85,9 @@ fn main() -> Result<()> {
         .as_ref()
         .map_or_else(accel::detect_default_device, accel::device)?;
     let dtype: DType = args.dtype.parse()?;
-    args.seed.map(accel::manual_seed);
+    if let Some(seed) = args.seed {
+        accel::manual_seed(seed);
+    }
 
     let model = Pretrained::find(&args.model)?;
     let template = Template::of(&model)?;

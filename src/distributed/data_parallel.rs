@@ -1,15 +1,19 @@
 //! The two steps of data-parallel training: the same start, and the same gradients.
 
 use candle_core::backprop::GradStore;
-use candle_core::{Tensor, Var};
+use candle_core::{DType, Tensor, Var};
 use candle_nn::VarMap;
 
 use super::collective::ensure_rank;
 use super::communicator::contiguous;
 use super::{Communicator, Reduction};
+use crate::dispatch::sum_dtype;
 use crate::error::{Error, Result};
+use crate::exec::moved;
 use crate::nn::by_name;
-use crate::tensor::zeros_on;
+use crate::nn::statistics::{self, Wanted};
+use crate::ops::channel_norm::running;
+use crate::tensor::{converted, full_on, zeros_on};
 
 /// Each gradient starts at a multiple of this in its bucket, so kernels can read it in packets.
 const ALIGNMENT: usize = 16;
@@ -28,7 +32,7 @@ impl Communicator {
         self
     }
 
-    /// Sets every variable to its value on rank `root`.
+    /// Sets every variable to its value on rank `root`. Running statistics that were in no `VarMap` join `vars` first.
     ///
     /// # Errors
     /// [`Error::Distributed`] on every rank, with nothing changed, if the ranks differ in their
@@ -39,6 +43,7 @@ impl Communicator {
         if self.world_size() == 1 {
             return Ok(());
         }
+        statistics::adopt(vars, Wanted::All)?;
         let vars = by_name(vars);
         self.ensure_agreement(&vars)?;
         for (_, var) in &vars {
@@ -50,14 +55,47 @@ impl Communicator {
     /// Replaces each floating-point variable's gradient by its mean over the ranks.
     ///
     /// A missing gradient counts as zero, so afterwards every such variable has one, also in a
-    /// world of one, unless none had. There is one NCCL call per bucket, and the host waits for none of them.
+    /// world of one, unless none had. Running statistics get none, and become their own mean instead.
+    /// There is one NCCL call per bucket and one for the statistics, and the host waits for none of them.
     ///
     /// # Errors
     /// If the variables are not all on one handle, or a gradient differs from its variable in shape
     /// or dtype. Otherwise as [`all_reduce`](Self::all_reduce).
     pub fn average_gradients(&self, vars: &VarMap, grads: &mut GradStore) -> Result<()> {
-        let mut vars = by_name(vars);
-        vars.retain(|(_, var)| var.dtype().is_float());
+        self.average(vars, grads, None)
+    }
+
+    /// As [`average_gradients`](Self::average_gradients), where each rank's loss is a mean over its own number of
+    /// `rows`, or of tokens. The result is the gradient of the mean over them all. It takes one more call.
+    ///
+    /// A rank without rows may skip its passes and give `GradStore::default()`: its gradients are ignored.
+    ///
+    /// # Errors
+    /// As there.
+    pub fn average_gradients_by_rows(
+        &self,
+        vars: &VarMap,
+        grads: &mut GradStore,
+        rows: usize,
+    ) -> Result<()> {
+        if rows == 0 {
+            *grads = GradStore::default();
+        }
+        self.average(vars, grads, Some(rows))
+    }
+
+    fn average(&self, vars: &VarMap, grads: &mut GradStore, rows: Option<usize>) -> Result<()> {
+        if self.world_size() > 1 {
+            statistics::adopt(vars, Wanted::Changed)?;
+        }
+        let (floats, ids) = (
+            by_name(vars)
+                .into_iter()
+                .filter(|(_, var)| var.dtype().is_float()),
+            statistics::ids(),
+        );
+        let (running, mut vars): (Vec<_>, Vec<_>) =
+            floats.partition(|(_, var)| ids.contains(&var.id()));
         ensure_packable(&vars, grads)?;
         if self.world_size() == 1 {
             // With no gradient at all, zeros would only hide the mistake from the optimiser.
@@ -68,12 +106,11 @@ impl Communicator {
             }
             return Ok(());
         }
+        let share = rows.map(|rows| self.share_of(rows)).transpose()?;
         // Stable, so each dtype's variables stay in order of name.
         vars.sort_by_key(|(_, var)| var.dtype().as_str());
         for bucket in Bucket::plan(vars.iter().map(|(_, var)| var), self.bucket_size) {
-            let mean = self
-                .all_reduce(&bucket.pack(grads)?, Reduction::Mean)?
-                .flatten_all()?;
+            let mean = self.mean(&bucket.pack(grads)?, share.as_ref())?;
             for (var, start) in bucket.places {
                 grads.insert(
                     var,
@@ -81,6 +118,68 @@ impl Communicator {
                         .reshape(var.shape())?,
                 );
             }
+        }
+        self.equalise(&running, share.as_ref())
+    }
+
+    /// This rank's part of all the rows. If no rank has any, the parts are equal.
+    fn share_of(&self, rows: usize) -> Result<Tensor> {
+        let own = full_on(self.device(), (rows as f32).max(1e-20), ().into())?;
+        Ok((&own / self.all_reduce(&own, Reduction::Sum)?)?)
+    }
+
+    /// Flattened.
+    fn mean(&self, values: &Tensor, share: Option<&Tensor>) -> Result<Tensor> {
+        let mean = match share.filter(|_| values.elem_count() > 0) {
+            Some(share) => {
+                let dtype = sum_dtype(values.dtype());
+                let part = converted(&values.detach(), dtype)?
+                    .broadcast_mul(&moved(share, values.device())?.to_dtype(dtype)?)?;
+                self.all_reduce(&converted(&part, values.dtype())?, Reduction::Sum)?
+            }
+            None => self.all_reduce(values, Reduction::Mean)?,
+        };
+        Ok(mean.flatten_all()?)
+    }
+
+    /// One of 16 bits travels as its F32 copy, and is rounded from that again.
+    fn equalise(&self, running: &[(String, Var)], share: Option<&Tensor>) -> Result<()> {
+        let masters = statistics::masters();
+        let pairs = Vec::from_iter(
+            running
+                .iter()
+                .filter_map(|(_, var)| Some((var, masters.get(&var.id())?))),
+        );
+        for (narrow, master) in &pairs {
+            running::update(narrow, Some(master), master, [1.0, 0.0])?;
+        }
+        let wide = Vec::from_iter(
+            running
+                .iter()
+                .map(|(_, var)| var)
+                .filter(|var| !masters.contains_key(&var.id())),
+        );
+        let Some(dtype) = wide
+            .iter()
+            .map(|var| var.dtype())
+            .max_by_key(DType::size_in_bytes)
+        else {
+            return Ok(());
+        };
+        let parts = wide
+            .iter()
+            .map(|var| converted(&var.as_detached_tensor(), dtype));
+        let all = Tensor::cat(&parts.collect::<candle_core::Result<Vec<_>>>()?, 0)?;
+        let (mean, mut start) = (self.mean(&all, share)?, 0);
+        for var in wide {
+            var.set(&converted(
+                &mean.narrow(0, start, var.elem_count())?,
+                var.dtype(),
+            )?)?;
+            start += var.elem_count();
+        }
+        for (narrow, master) in pairs {
+            narrow.set(&converted(&master.as_detached_tensor(), narrow.dtype())?)?;
         }
         Ok(())
     }

@@ -32,7 +32,9 @@ mod cuda;
 #[path = "no_cuda.rs"]
 mod cuda;
 mod data_parallel;
+mod sampler;
 
 pub use collective::Reduction;
 pub use communicator::Communicator;
 pub use config::Config;
+pub use sampler::Sampler;

@@ -20,10 +20,12 @@ pub mod activation;
 pub mod attention;
 pub mod batch_norm;
 pub(crate) mod builders;
+pub mod conv;
 pub mod cpu_flash_attention;
 mod dropout;
 pub mod embedding;
 mod fp8_linear;
+pub mod group_norm;
 pub mod kv_cache;
 pub mod layer_norm;
 pub mod linear;
@@ -32,6 +34,7 @@ pub mod moe;
 pub mod ops;
 pub mod optim;
 pub mod rotary_emb;
+pub(crate) mod statistics;
 
 /// Another path to [`attention::varlen`].
 pub mod varlen_attention {
@@ -39,12 +42,9 @@ pub mod varlen_attention {
 }
 
 pub use candle_nn::{
-    Conv1d, Conv1dConfig, Conv2d, Conv2dConfig, ConvTranspose1d, ConvTranspose1dConfig,
-    ConvTranspose2d, ConvTranspose2dConfig, Func, FuncT, GRU, GRUConfig, GroupNorm, Init, LSTM,
-    LSTMConfig, Module, ModuleT, RNN, Sequential, VarBuilder, VarMap, conv, conv_transpose1d,
-    conv_transpose1d_no_bias, conv_transpose2d, conv_transpose2d_no_bias, conv1d, conv1d_no_bias,
-    conv2d, conv2d_no_bias, encoding, func, func_t, group_norm, gru, init, lstm, rnn, sampling,
-    seq, sequential, var_builder, var_map,
+    Func, FuncT, GRU, GRUConfig, Init, LSTM, LSTMConfig, Module, ModuleT, RNN, Sequential,
+    VarBuilder, VarMap, encoding, func, func_t, gru, init, lstm, rnn, sampling, seq, sequential,
+    var_builder, var_map,
 };
 
 pub use crate::checkpoint::{Fp8Checkpoint, TrainingState};
@@ -59,14 +59,20 @@ pub use builders::{
     Lora, as_variables, emulate_weights, pin_precision, quantize_weights, var_builder,
     var_builder_with,
 };
+pub use conv::{
+    Conv1d, Conv1dConfig, Conv2d, Conv2dConfig, ConvTranspose1d, ConvTranspose1dConfig,
+    ConvTranspose2d, ConvTranspose2dConfig, conv_transpose1d, conv_transpose1d_no_bias,
+    conv_transpose2d, conv_transpose2d_no_bias, conv1d, conv1d_no_bias, conv2d, conv2d_no_bias,
+};
 pub use dropout::{Dropout, dropout};
 pub use embedding::{Embedding, embedding, narrow_embedding};
 pub use fp8_linear::{Fp8Linear, fp8_linear, fp8_linear_no_bias};
+pub use group_norm::{GroupNorm, group_norm};
 pub use layer_norm::{
     LayerNorm, LayerNormConfig, RmsNorm, layer_norm, layer_norm_no_bias, rms_norm,
 };
 pub use linear::{Linear, linear, linear_b, linear_no_bias};
-pub use optim::{AdamW, Optimizer, ParamsAdamW, SGD};
+pub use optim::{AdamW, Optimizer, ParamsAdamW, ParamsSGD, SGD};
 
 /// For the few items through which a gradient cannot flow.
 fn refuse_gradients<'a>(

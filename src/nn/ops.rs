@@ -3,7 +3,7 @@
 //! Each fails if its inputs are not floats of one dtype on one device, or if their shapes do not fit.
 
 use candle_core::shape::Dim;
-use candle_core::{D, Result, Tensor};
+use candle_core::{D, Result, Tensor, ToUsize2};
 pub use candle_nn::ops::{Identity, pixel_shuffle, pixel_unshuffle, replication_pad2d};
 
 use super::AttentionOptions;
@@ -11,6 +11,7 @@ pub use super::dropout::{Dropout, dropout};
 use crate::dispatch::wants_gradient;
 use crate::ops::activation::{Curve, activate, gate, gate_halves};
 use crate::ops::norm::Norm;
+use crate::ops::resample::Method;
 use crate::ops::softmax::Softmax;
 // In candle-nn only these have gradients. Here the fast ones do too.
 pub use {layer_norm as layer_norm_slow, rms_norm as rms_norm_slow};
@@ -96,6 +97,72 @@ pub fn leaky_relu(xs: &Tensor, negative_slope: f64) -> Result<Tensor> {
 /// `gamma` times the ELU with this `alpha`.
 pub fn selu(xs: &Tensor, alpha: f32, gamma: f32) -> Result<Tensor> {
     activate(Curve::Elu(alpha.into()), xs)? * f64::from(gamma)
+}
+
+/// The largest value in each window of `[batch, channels, height, width]`. The first of equal ones gets
+/// the gradient, and NaN counts as the largest.
+///
+/// Each setting is a number, or a pair for the height and the width. The padding may be up to half a window.
+///
+/// ```
+/// use candle_accelerator::candle_core::{Device, Tensor};
+/// use candle_accelerator::nn::ops::max_pool2d;
+///
+/// let x = Tensor::arange(0f32, 9., &Device::Cpu)?.reshape((1, 1, 3, 3))?;
+/// assert_eq!(max_pool2d(&x, 3, 2, 1)?.flatten_all()?.to_vec1::<f32>()?, [4., 5., 7., 8.]);
+/// # Ok::<(), candle_accelerator::Error>(())
+/// ```
+pub fn max_pool2d(
+    xs: &Tensor,
+    kernel_size: impl ToUsize2,
+    stride: impl ToUsize2,
+    padding: impl ToUsize2,
+) -> Result<Tensor> {
+    Method::Largest.pool(
+        xs,
+        [
+            kernel_size.to_usize2(),
+            stride.to_usize2(),
+            padding.to_usize2(),
+        ],
+    )
+}
+
+/// As [`max_pool2d`], with each window's mean. Padding counts as zeros.
+pub fn avg_pool2d(
+    xs: &Tensor,
+    kernel_size: impl ToUsize2,
+    stride: impl ToUsize2,
+    padding: impl ToUsize2,
+) -> Result<Tensor> {
+    Method::Mean.pool(
+        xs,
+        [
+            kernel_size.to_usize2(),
+            stride.to_usize2(),
+            padding.to_usize2(),
+        ],
+    )
+}
+
+/// Resizes `[batch, channels, height, width]`, up or down, as PyTorch's `interpolate` does in its mode `nearest`.
+pub fn upsample_nearest2d(xs: &Tensor, target_h: usize, target_w: usize) -> Result<Tensor> {
+    Method::Nearest.resize(xs, [target_h, target_w])
+}
+
+/// As [`upsample_nearest2d`], in the mode `bilinear`. With `align_corners`, the corner pixels keep their values.
+pub fn upsample_bilinear2d(
+    xs: &Tensor,
+    target_h: usize,
+    target_w: usize,
+    align_corners: bool,
+) -> Result<Tensor> {
+    let method = if align_corners {
+        Method::LinearAligned
+    } else {
+        Method::Linear
+    };
+    method.resize(xs, [target_h, target_w])
 }
 
 /// [`attention`](super::attention()) under the signature of candle-nn's op, which runs only on Metal.

@@ -3,7 +3,9 @@
 
 pub(crate) mod activation;
 pub(crate) mod attention;
+pub(crate) mod channel_norm;
 mod column_sums;
+pub(crate) mod convolution;
 pub(crate) mod cross_entropy;
 pub(crate) mod embedding;
 pub(crate) mod given;
@@ -15,6 +17,7 @@ pub(crate) mod narrow;
 pub(crate) mod norm;
 mod product;
 pub(crate) mod recompute;
+pub(crate) mod resample;
 pub(crate) mod rope;
 pub(crate) mod scaled_matmul;
 pub(crate) mod softmax;

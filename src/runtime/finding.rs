@@ -29,7 +29,7 @@ impl Finding {
         match self {
             Self::BadIndex => "Embedding",
             Self::BadTarget => "cross_entropy",
-            Self::SkippedSteps => "AdamW",
+            Self::SkippedSteps => "optimiser",
             Self::OtherOutput => "recompute",
             Self::FullCache => "DecodeCache",
             Self::BadLogits => "TokenSampler",

@@ -4,7 +4,9 @@ use std::net::TcpListener;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use candle_accelerator::distributed::{Communicator, Config, Reduction};
+use candle_accelerator::distributed::{Communicator, Config, Reduction, Sampler};
+use candle_accelerator::nn;
+use candle_accelerator::random::Generator;
 use candle_accelerator::{self as accel, Error};
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, Tensor, Var};
@@ -73,6 +75,9 @@ macro_rules! in_each_world {
 }
 
 in_each_world!(
+    uneven_batches_count_by_their_rows,
+    running_statistics_end_equal_and_get_no_gradient,
+    a_rank_that_skips_its_pass_gets_the_others_statistics,
     reductions_match_the_host,
     moves_match_the_host,
     scalars_and_empty_tensors_work,
@@ -575,4 +580,111 @@ fn a_dropped_rank_fails_the_others_at_once() {
         assert_fails(ranks[0].barrier(), &["another rank was dropped"]);
         Ok(())
     });
+}
+
+fn uneven_batches_count_by_their_rows(world: &Communicator) -> Result<()> {
+    let (vars, device) = (VarMap::new(), world.device());
+    let layer = nn::linear(
+        3,
+        2,
+        nn::var_builder_with(Generator::new(0), &vars, DType::F32, device),
+    )?;
+    let data = Generator::new(1).randn((7, 3), DType::F32, device)?;
+    let gradients = |rows: &[u32]| match rows {
+        [] => Ok(GradStore::default()),
+        _ => data
+            .index_select(&Tensor::new(rows, device)?, 0)?
+            .apply(&layer)?
+            .sqr()?
+            .mean_all()?
+            .backward(),
+    };
+    // On two ranks, the second one's last batch is short, and then empty.
+    for batch in [2, 3] {
+        let own = Sampler::new(7, batch, 5)?.on_rank(world.rank(), world.world_size())?;
+        for (own, all) in own
+            .epoch(1)?
+            .zip(Sampler::new(7, batch * world.world_size(), 5)?.epoch(1)?)
+        {
+            let mut grads = gradients(&own)?;
+            world.average_gradients_by_rows(&vars, &mut grads, own.len())?;
+            assert_close(
+                grads.get(layer.weight()).unwrap(),
+                gradients(&all)?.get(layer.weight()).unwrap(),
+                1e-5,
+            );
+        }
+    }
+    Ok(())
+}
+
+fn running_statistics_end_equal_and_get_no_gradient(world: &Communicator) -> Result<()> {
+    let (vars, device) = (VarMap::new(), world.device());
+    let own = nn::batch_norm(
+        1,
+        1e-5,
+        nn::var_builder(&vars, DType::F32, device).pp("own"),
+    )?;
+    let frozen = nn::batch_norm(
+        1,
+        1e-5,
+        nn::VarBuilder::zeros(DType::F32, device).pp("frozen"),
+    )?;
+    let (x, ranks) = (
+        Tensor::full(10.0 * world.rank() as f32, (2, 1), device)?,
+        world.world_size() as f64,
+    );
+    let mut grads = (own.forward_train(&x)? + frozen.forward_train(&x)?)?.backward()?;
+    world.average_gradients(&vars, &mut grads)?;
+    for layer in [&own, &frozen] {
+        assert_eq!(values(layer.running_mean()), [(ranks - 1.0) / 2.0]);
+        assert!(grads.get(layer.running_mean()).is_none());
+    }
+    Ok(())
+}
+
+#[test]
+fn a_sampler_deals_each_row_once_in_equal_steps() -> Result<()> {
+    for (rows, batch, ranks) in [
+        (0, 2, 2),
+        (1, 4, 3),
+        (12, 2, 3),
+        (101, 7, 4),
+        (5, usize::MAX, 2),
+    ] {
+        let mut seen = Vec::new();
+        for rank in 0..ranks {
+            let sampler = Sampler::new(rows, batch, 3)?.on_rank(rank, ranks)?;
+            assert_eq!(
+                sampler.epoch(2)?.count(),
+                rows.div_ceil(batch.saturating_mul(ranks))
+            );
+            seen.extend(sampler.epoch(2)?.flatten());
+        }
+        seen.sort_unstable();
+        assert!(seen.into_iter().eq(0..rows as u32));
+    }
+    let order =
+        |seed, epoch| Vec::from_iter(Sampler::new(50, 8, seed).unwrap().epoch(epoch).unwrap());
+    assert!(order(0, 0) == order(0, 0) && order(0, 0) != order(0, 1) && order(0, 1) != order(1, 0));
+    assert_fails(Sampler::new(5, 0, 0), &["Sampler", "at least one"]);
+    assert_fails(Sampler::new(5, 1, 0)?.on_rank(2, 2), &["rank"]);
+    Ok(())
+}
+
+fn a_rank_that_skips_its_pass_gets_the_others_statistics(world: &Communicator) -> Result<()> {
+    let (vars, device) = (VarMap::new(), world.device());
+    let layer = nn::batch_norm(1, 1e-5, nn::VarBuilder::zeros(DType::BF16, device))?;
+    world.broadcast_vars(&vars, 0)?;
+    let rows = if world.rank() == 0 { 2 } else { 0 };
+    if rows > 0 {
+        layer.forward_train(&Tensor::full(
+            half::bf16::from_f32(10.0),
+            (rows, 1),
+            device,
+        )?)?;
+    }
+    world.average_gradients_by_rows(&vars, &mut GradStore::default(), rows)?;
+    assert_eq!(values(layer.running_mean()), [1.0]);
+    Ok(())
 }

@@ -4,7 +4,7 @@ mod generators;
 mod optimiser;
 mod records;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 
 use candle_core::{DType, Device, DeviceLocation, Tensor};
@@ -14,7 +14,9 @@ use safetensors::View;
 use crate::error::{Error, Result};
 use crate::exec::{copied, moved};
 use crate::fp8::{self, Checkpoint, Stored};
-use crate::nn::{AdamW, by_name};
+use crate::nn::by_name;
+use crate::nn::optim::OptimizerState;
+use crate::nn::statistics::{self, Wanted};
 use crate::ops::gradients::overwrite;
 use crate::random::State;
 use crate::runtime::refuse_in_capture;
@@ -31,7 +33,7 @@ const COUNTER: &str = "training.counter.";
 
 /// All that a run needs to go on exactly where it stopped, on any device.
 ///
-/// That is the weights; the optimiser's moments, master weights, counts, rates and other settings;
+/// That is the weights and running statistics; the optimiser's moments, master weights, counts, rates and other settings;
 /// the default generators; and generators and counters of your own, such as the epoch. It is stored
 /// as one safetensors file with a checksum. The weights keep their names, so the file also loads as
 /// a plain model.
@@ -61,12 +63,15 @@ pub struct TrainingState {
 }
 
 impl TrainingState {
-    /// Copies the variables, their optimiser's state and the default generators to the host.
+    /// Copies the variables, the state of their [`AdamW`](crate::nn::AdamW) or [`SGD`](crate::nn::SGD), and the
+    /// default generators to the host. Running statistics that were in no `VarMap` join `variables`.
     ///
     /// # Errors
     /// If the optimiser has a parameter that `variables` lacks or a setting out of range, a name
     /// starts with `training.`, or a copy fails.
-    pub fn of(variables: &VarMap, optimiser: &AdamW) -> Result<Self> {
+    pub fn of(variables: &VarMap, optimiser: &impl AsRef<OptimizerState>) -> Result<Self> {
+        statistics::adopt(variables, Wanted::Changed)?;
+        let optimiser = optimiser.as_ref();
         let (live, mut records) = (Live::new(variables, optimiser)?, Records::default());
         live.names.store(&mut records, optimiser)?;
         generators::store(&mut records, live.device);
@@ -176,36 +181,78 @@ impl TrainingState {
     /// # Errors
     /// If the model, the optimised parameters or their groups differ from those saved, in names,
     /// shapes or dtypes. Nothing has changed then.
-    pub fn restore(&self, variables: &VarMap, optimiser: &mut AdamW) -> Result<()> {
+    pub fn restore(
+        &self,
+        variables: &VarMap,
+        optimiser: &mut impl AsMut<OptimizerState>,
+    ) -> Result<()> {
+        statistics::adopt(variables, Wanted::In(&self.tensors))?;
+        let optimiser = optimiser.as_mut();
         let live = Live::new(variables, optimiser)?;
-        let describe = |tensor: Option<&Tensor>| {
-            tensor.map_or("missing".to_owned(), |tensor| {
-                format!("{:?} {:?}", tensor.dtype(), tensor.dims())
-            })
-        };
-        for name in live.tensors.keys().chain(self.tensors.keys()) {
-            let (saved, wanted) = (
-                describe(self.tensors.get(name)),
-                describe(live.tensors.get(name)),
-            );
-            if saved != wanted {
-                return Err(invalid(format!(
-                    "{name:?} is {saved} there, but {wanted} in this run"
-                )));
-            }
-        }
+        // In version 1 running statistics had moments too, which stayed zero.
+        let ids = statistics::ids();
+        let running = by_name(variables)
+            .into_iter()
+            .filter(|(_, var)| ids.contains(&var.id()));
+        let idle = HashSet::<String>::from_iter(
+            running.flat_map(|(name, _)| optimiser::TENSORS.map(|kind| format!("{kind}{name}"))),
+        );
+        self.ensure_fit(&live.tensors, |name| !idle.contains(*name))?;
         let (counts, rates) = (
             live.names.counts(&self.records)?,
             live.names.rates(&self.records, optimiser)?,
         );
         let generators = generators::read(&self.records, live.device)?;
 
-        for (target, saved) in live.tensors.values().zip(self.tensors.values()) {
-            overwrite(target, &moved(saved, target.device())?)?;
-        }
+        self.copy_to(&live.tensors)?;
         optimiser.restore(counts, rates)?;
         if let Some(generators) = generators {
             generators.restore();
+        }
+        Ok(())
+    }
+
+    /// Overwrites only the variables and running statistics: to evaluate a run, or to go on from it with
+    /// another optimiser.
+    ///
+    /// # Errors
+    /// If the model differs from that saved, in names, shapes or dtypes. Nothing has changed then.
+    pub fn restore_weights(&self, variables: &VarMap) -> Result<()> {
+        refuse_in_capture(OP)?;
+        statistics::adopt(variables, Wanted::In(&self.tensors))?;
+        let live = by_name(variables)
+            .into_iter()
+            .map(|(name, variable)| (name, variable.as_detached_tensor()))
+            .collect();
+        self.ensure_fit(&live, |name| !name.starts_with(PREFIX))?;
+        self.copy_to(&live)
+    }
+
+    /// `live` must have each saved tensor that `is_needed`, and no other.
+    fn ensure_fit(
+        &self,
+        live: &BTreeMap<String, Tensor>,
+        is_needed: impl Fn(&&String) -> bool,
+    ) -> Result<()> {
+        let describe = |tensor: Option<&Tensor>| {
+            tensor.map_or("missing".to_owned(), |tensor| {
+                format!("{:?} {:?}", tensor.dtype(), tensor.dims())
+            })
+        };
+        for name in live.keys().chain(self.tensors.keys().filter(is_needed)) {
+            let (saved, wanted) = (describe(self.tensors.get(name)), describe(live.get(name)));
+            if saved != wanted {
+                return Err(invalid(format!(
+                    "{name:?} is {saved} there, but {wanted} in this run"
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    fn copy_to(&self, live: &BTreeMap<String, Tensor>) -> Result<()> {
+        for (name, target) in live {
+            overwrite(target, &moved(&self.tensors[name], target.device())?)?;
         }
         Ok(())
     }
@@ -253,7 +300,7 @@ struct Live {
 }
 
 impl Live {
-    fn new(variables: &VarMap, optimiser: &AdamW) -> Result<Self> {
+    fn new(variables: &VarMap, optimiser: &OptimizerState) -> Result<Self> {
         refuse_in_capture(OP)?;
         let variables = by_name(variables);
         if let Some((name, _)) = variables.iter().find(|(name, _)| name.starts_with(PREFIX)) {

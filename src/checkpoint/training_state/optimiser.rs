@@ -7,22 +7,24 @@ use candle_nn::ParamsAdamW;
 
 use super::records::{Records, invalid};
 use crate::error::{Error, Result};
-use crate::nn::AdamW;
-use crate::nn::optim::adamw::rates::{Rates, check};
-use crate::nn::optim::adamw::{Counts, Tally};
+use crate::nn::ParamsSGD;
+use crate::nn::optim::OptimizerState;
+use crate::nn::optim::state::rates::Rates;
+use crate::nn::optim::state::{Counts, Rule, Tally};
 
-/// Each is followed by a parameter's name. They are in the order of a slot's parts.
-pub(super) const TENSORS: [&str; 3] = [
-    "training.optimizer.first_moment.",
-    "training.optimizer.second_moment.",
-    "training.optimizer.master.",
-];
+// Each is followed by a parameter's name.
+const FIRST_MOMENT: &str = "training.optimizer.first_moment.";
+const SECOND_MOMENT: &str = "training.optimizer.second_moment.";
+const VELOCITY: &str = "training.optimizer.velocity.";
+const MASTER: &str = "training.optimizer.master.";
+pub(super) const TENSORS: [&str; 4] = [FIRST_MOMENT, SECOND_MOMENT, VELOCITY, MASTER];
 const STEPS: &str = "training.optimizer.steps";
 /// In all, and in a row.
 const SKIPPED: &str = "training.optimizer.skipped";
 const STEPS_OF: &str = "training.optimizer.steps_of.";
 const GROUP_OF: &str = "training.optimizer.group_of.";
-/// Followed by its number. Six F64: the rate that it was made with, and then a `ParamsAdamW`.
+/// Followed by its number. Six F64: the rate that it was made with, and then a `ParamsAdamW`. For SGD
+/// five, with a `ParamsSGD`.
 const GROUP: &str = "training.optimizer.group.";
 
 /// The name of each slot's parameter.
@@ -30,7 +32,7 @@ pub(super) struct Names(Vec<String>);
 
 impl Names {
     /// `variables` are sorted, so one with two names always goes by the same.
-    pub(super) fn new(variables: &[(String, Var)], optimiser: &AdamW) -> Result<Self> {
+    pub(super) fn new(variables: &[(String, Var)], optimiser: &OptimizerState) -> Result<Self> {
         let names: HashMap<_, _> = variables
             .iter()
             .map(|(name, variable)| (variable.id(), name))
@@ -50,20 +52,25 @@ impl Names {
     }
 
     /// Views of the moments and the master copies, by their names in the file.
-    pub(super) fn tensors(&self, optimiser: &AdamW) -> Result<BTreeMap<String, Tensor>> {
+    pub(super) fn tensors(&self, optimiser: &OptimizerState) -> Result<BTreeMap<String, Tensor>> {
         let mut tensors = BTreeMap::new();
-        for (name, (_, slot)) in self.0.iter().zip(optimiser.slots()) {
+        for (name, (group, slot)) in self.0.iter().zip(optimiser.slots()) {
+            let kinds: &[_] = match optimiser.rates().groups[group].moments() {
+                0 => &[MASTER],
+                1 => &[VELOCITY, MASTER],
+                _ => &[FIRST_MOMENT, SECOND_MOMENT, MASTER],
+            };
             tensors.extend(
-                TENSORS
+                kinds
+                    .iter()
                     .map(|kind| format!("{kind}{name}"))
-                    .into_iter()
                     .zip(slot.parts()?),
             );
         }
         Ok(tensors)
     }
 
-    pub(super) fn store(&self, records: &mut Records, optimiser: &AdamW) -> Result<()> {
+    pub(super) fn store(&self, records: &mut Records, optimiser: &OptimizerState) -> Result<()> {
         let (Counts { tally, steps }, rates) = (optimiser.counts()?, optimiser.rates());
         records.set_number(STEPS, tally.taken);
         records.set(
@@ -76,19 +83,26 @@ impl Names {
             records.set_number(format!("{STEPS_OF}{name}"), steps);
             records.set_number(format!("{GROUP_OF}{name}"), group as u64);
         }
-        for (number, (params, &base)) in rates.groups.iter().zip(&rates.base).enumerate() {
-            check(params)?;
-            let ParamsAdamW {
-                lr,
-                beta1,
-                beta2,
-                eps,
-                weight_decay,
-            } = *params;
-            let values = [base, lr, beta1, beta2, eps, weight_decay];
+        for (number, (rule, &base)) in rates.groups.iter().zip(&rates.base).enumerate() {
+            rule.check()?;
+            let values = match *rule {
+                Rule::AdamW(ParamsAdamW {
+                    lr,
+                    beta1,
+                    beta2,
+                    eps,
+                    weight_decay,
+                }) => vec![base, lr, beta1, beta2, eps, weight_decay],
+                Rule::Sgd(ParamsSGD {
+                    lr,
+                    momentum,
+                    nesterov,
+                    weight_decay,
+                }) => vec![base, lr, momentum, nesterov.into(), weight_decay],
+            };
             records.set(
                 format!("{GROUP}{number}"),
-                values.map(f64::to_le_bytes).concat(),
+                Vec::from_iter(values.into_iter().flat_map(f64::to_le_bytes)),
             );
         }
         Ok(())
@@ -111,8 +125,8 @@ impl Names {
     }
 
     /// Those of `optimiser` itself, for a state of version 1.
-    pub(super) fn rates(&self, records: &Records, optimiser: &AdamW) -> Result<Rates> {
-        let (saved, wanted) = (records.after(GROUP).count(), optimiser.groups().len());
+    pub(super) fn rates(&self, records: &Records, optimiser: &OptimizerState) -> Result<Rates> {
+        let (saved, wanted) = (records.after(GROUP).count(), optimiser.rates().groups.len());
         if saved == 0 {
             return Ok(optimiser.rates().clone());
         } else if saved != wanted {
@@ -129,17 +143,42 @@ impl Names {
             }
         }
         let group = |number: usize| {
-            let [base, lr, beta1, beta2, eps, weight_decay] = records
-                .words(&format!("{GROUP}{number}"))?
-                .map(f64::from_bits);
-            let params = ParamsAdamW {
-                lr,
-                beta1,
-                beta2,
-                eps,
-                weight_decay,
+            let (key, own) = (
+                format!("{GROUP}{number}"),
+                &optimiser.rates().groups[number],
+            );
+            let (rule, base) = if own.adamw().is_some() {
+                let [base, lr, beta1, beta2, eps, weight_decay] =
+                    records.words(&key)?.map(f64::from_bits);
+                (
+                    Rule::AdamW(ParamsAdamW {
+                        lr,
+                        beta1,
+                        beta2,
+                        eps,
+                        weight_decay,
+                    }),
+                    base,
+                )
+            } else {
+                let [base, lr, momentum, nesterov, weight_decay] =
+                    records.words(&key)?.map(f64::from_bits);
+                (
+                    Rule::Sgd(ParamsSGD {
+                        lr,
+                        momentum,
+                        nesterov: nesterov != 0.0,
+                        weight_decay,
+                    }),
+                    base,
+                )
             };
-            check(&params).map(|()| (params, base))
+            if rule.moments() != own.moments() {
+                return Err(invalid(format!(
+                    "group {number} has a momentum in only one of the two runs"
+                )));
+            }
+            rule.check().map(|()| (rule, base))
         };
         let (groups, base) = (0..saved).map(group).collect::<Result<_>>()?;
         Ok(Rates { groups, base })
@@ -155,17 +194,14 @@ pub(super) fn migrate_version_1(
     records.set(SKIPPED, [0; 16]);
     let names = tensors
         .keys()
-        .filter_map(|key| key.strip_prefix(TENSORS[0]));
+        .filter_map(|key| key.strip_prefix(FIRST_MOMENT));
     for name in Vec::from_iter(names.map(str::to_owned)) {
         records.set_number(format!("{STEPS_OF}{name}"), steps);
         if let Some(weight) = tensors
             .get(&name)
             .filter(|weight| matches!(weight.dtype(), DType::F16 | DType::BF16))
         {
-            tensors.insert(
-                format!("{}{name}", TENSORS[2]),
-                weight.to_dtype(DType::F32)?,
-            );
+            tensors.insert(format!("{MASTER}{name}"), weight.to_dtype(DType::F32)?);
         }
     }
     Ok(())

@@ -148,7 +148,7 @@ impl DecodeCache {
             _ if tokens > self.capacity => {
                 return Err(Finding::FullCache.error(0, self.capacity).into());
             }
-            ..=MAX_QUERIES => None,
+            1..=MAX_QUERIES => None,
             _ => Some(self.ends_after(tokens)?),
         };
         let step = DecodeStep {

@@ -59,12 +59,15 @@ pub fn clip_grad_norm(
     Ok(norm)
 }
 
-/// The names of the floating-point variables that have no gradient, in alphabetical order.
+/// The names of the floating-point variables that have no gradient, in alphabetical order. Running
+/// statistics need none.
 ///
 /// After a first backward pass, this shows what the loss does not depend on or has been cut off from.
 pub fn missing_gradients(variables: &VarMap, gradients: &GradStore) -> Vec<String> {
-    let lacks_one =
-        |(_, var): &(String, Var)| var.dtype().is_float() && gradients.get(var).is_none();
+    let statistics = crate::nn::statistics::ids();
+    let lacks_one = |(_, var): &(String, Var)| {
+        var.dtype().is_float() && gradients.get(var).is_none() && !statistics.contains(&var.id())
+    };
     crate::nn::by_name(variables)
         .into_iter()
         .filter(lacks_one)

@@ -128,6 +128,10 @@ impl<W: Weights> Band<'_, W> {
     /// A tile has `R` rows of the weights and `M` of the inputs. Those of the weights lie far apart,
     /// so that each goes on where the last tile's ended, as a stream that the CPU can fetch ahead.
     #[inline(always)]
+    #[expect(
+        clippy::needless_range_loop,
+        reason = "constant indices keep the tile in registers"
+    )]
     fn in_tiles<V: Vector, const R: usize, const M: usize>(self) {
         let (count, groups) = (self.sums.len() / self.rows, self.inputs.len() / self.rows);
         assert_eq!(groups, self.weights.sides()[1].div_ceil(GROUP));

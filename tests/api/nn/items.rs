@@ -35,14 +35,16 @@ impl Api {
         };
         let source = std::fs::read_to_string(file)?;
         let mut items = syn::parse_file(&source)?.items;
-        // The methods that `pair_of!` writes.
-        if source.contains("pair_of!(") {
-            let shared = std::fs::read_to_string(file.with_file_name("mod.rs"))?;
-            let names = shared
-                .split("pub fn ")
+        // The methods that macros write. Each is given the name of its type.
+        let methods_of = |source: &str| -> String {
+            let names = source
+                .split("    pub fn ")
                 .skip(1)
                 .filter_map(|rest| rest.split('(').next());
-            let methods: String = names.map(|name| format!("pub fn {name}() {{}}")).collect();
+            names.map(|name| format!("pub fn {name}() {{}}")).collect()
+        };
+        if source.contains("pair_of!(") {
+            let methods = methods_of(&std::fs::read_to_string(file.with_file_name("mod.rs"))?);
             let pair = source
                 .rsplit("pub struct ")
                 .next()
@@ -50,6 +52,12 @@ impl Api {
             items.push(syn::parse_str(&format!(
                 "impl {} {{ {methods} }}",
                 pair.unwrap()
+            ))?);
+        }
+        for call in source.split("\nconvolution!(").skip(1) {
+            let (layer, methods) = (call.split(',').next().unwrap(), methods_of(&source));
+            items.push(syn::parse_str(&format!(
+                "impl Module for {layer} {{ {methods} }}"
             ))?);
         }
         self.add(&items, &folder, module)

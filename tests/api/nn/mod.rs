@@ -3,6 +3,7 @@
 mod caches;
 mod costs;
 mod flash;
+mod images;
 mod indices;
 mod items;
 mod layers;

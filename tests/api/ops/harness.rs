@@ -21,6 +21,8 @@ pub const SMALL: [Size; 6] = [
 
 pub enum Input {
     Floats(Vec<usize>),
+    /// Floats of which no two neighbours are equal, for the largest to have a slope.
+    Unequal(Vec<usize>),
     /// Floats that never want a gradient.
     Constants(Vec<usize>),
     /// Indices below a limit.
@@ -32,7 +34,7 @@ pub type Definition = Box<dyn Fn(&[Array]) -> Array + Sync>;
 
 pub struct Entry {
     pub name: String,
-    pub inputs: fn(Size) -> Vec<Input>,
+    pub inputs: Box<dyn Fn(Size) -> Vec<Input> + Sync>,
     pub ours: Function,
     pub plain: Definition,
     /// Sizes at which its kernels take other paths.
@@ -104,6 +106,9 @@ impl<'a> Case<'a> {
         let arrays: Vec<_> = (kinds.iter())
             .map(|kind| match kind {
                 Input::Floats(dims) | Input::Constants(dims) => floats(dims, &mut rng),
+                Input::Unequal(dims) => {
+                    Array::new(dims, |at| ((at * 37 % 127) as f64 - 63.5) / 32.0)
+                }
                 Input::Indices(dims, limit, _) => {
                     Array::new(dims, |_| rng.random_range(0..*limit) as f64)
                 }
@@ -135,7 +140,9 @@ impl<'a> Case<'a> {
     ) -> Result<Vec<Tensor>> {
         let input = |(index, array): (usize, &Array)| match self.kinds[index] {
             Input::Indices(.., dtype) => array.tensor(dtype, device),
-            Input::Floats(_) if tracked(index) => variable(&array.tensor(dtype, device)?),
+            Input::Floats(_) | Input::Unequal(_) if tracked(index) => {
+                variable(&array.tensor(dtype, device)?)
+            }
             _ => array.tensor(dtype, device),
         };
         self.arrays.iter().enumerate().map(input).collect()
@@ -219,7 +226,9 @@ impl<'a> Case<'a> {
                 &label,
             );
             for (index, kind) in self.kinds.iter().enumerate() {
-                let Input::Floats(dims) = kind else { continue };
+                let (Input::Floats(dims) | Input::Unequal(dims)) = kind else {
+                    continue;
+                };
                 let label = format!("gradient {index} of {label}");
                 let [got, exact] = [&outcome, &exact]
                     .map(|outcome| outcome.gradients[index].as_ref().expect(&label));

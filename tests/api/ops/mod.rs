@@ -1,6 +1,8 @@
 //! Every op, on each device and dtype, against a plain definition. A new op is one entry of `table`.
 
+mod borrowed;
 mod harness;
+mod images;
 mod plain;
 mod table;
 

@@ -28,6 +28,26 @@ impl Array {
         Ok(on_host.to_dtype(dtype)?.to_device(device)?)
     }
 
+    /// The element at a place on every axis.
+    pub fn at(&self, place: &[usize]) -> f64 {
+        self.values[place
+            .iter()
+            .zip(&self.dims)
+            .fold(0, |index, (at, len)| index * len + at)]
+    }
+
+    /// From each element's place on every axis.
+    pub fn from_places<const N: usize>(
+        dims: [usize; N],
+        value: impl Fn([usize; N]) -> f64,
+    ) -> Self {
+        Self::new(&dims, |index| {
+            value(std::array::from_fn(|axis| {
+                index / dims[axis + 1..].iter().product::<usize>() % dims[axis]
+            }))
+        })
+    }
+
     pub fn width(&self) -> usize {
         self.dims[self.dims.len() - 1]
     }

@@ -11,20 +11,21 @@ use candle_core::{Device, Module, Result, Tensor};
 use super::harness::Input::{Constants, Floats, Indices};
 use super::harness::{Entry, Input, Size};
 use super::plain::{self, Array};
+use super::{borrowed, images};
 use crate::support::values;
 
 /// A row of several warps, one too wide for registers, and enough rows for several threads.
 const ROWS: &[Size] = &[[1, 3, 1500], [1, 2, 16500], [3, 2800, 17]];
 
-fn entry(
+pub fn entry(
     name: impl ToString,
-    inputs: fn(Size) -> Vec<Input>,
+    inputs: impl Fn(Size) -> Vec<Input> + Sync + 'static,
     ours: impl Fn(&[Tensor]) -> Result<Tensor> + Sync + 'static,
     plain: impl Fn(&[Array]) -> Array + Sync + 'static,
 ) -> Entry {
     Entry {
         name: name.to_string(),
-        inputs,
+        inputs: Box::new(inputs),
         ours: Box::new(ours),
         plain: Box::new(plain),
         large: &[],
@@ -33,7 +34,7 @@ fn entry(
 }
 
 impl Entry {
-    fn also_at(self, large: &'static [Size]) -> Self {
+    pub fn also_at(self, large: &'static [Size]) -> Self {
         Self { large, ..self }
     }
 }
@@ -47,10 +48,18 @@ fn two(size: Size) -> Vec<Input> {
 }
 
 pub fn table() -> Vec<Entry> {
-    [layers(), activations(), rotations(), losses(), attentions()]
-        .into_iter()
-        .flatten()
-        .collect()
+    [
+        layers(),
+        activations(),
+        rotations(),
+        losses(),
+        attentions(),
+        images::entries(),
+        borrowed::entries(),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
 }
 
 fn layers() -> Vec<Entry> {

@@ -52,8 +52,10 @@ fn assert_round_trip(folder: &Path, tensors: Vec<(String, Stored)>) -> Result<Va
     Ok(config["quantization_config"].clone())
 }
 
+type Outline = (Option<Dtype>, Vec<usize>);
+
 /// Of the tensors that stand for weights. Float scales may have any width.
-fn layout(folder: &Path) -> Result<BTreeMap<String, (Option<Dtype>, Vec<usize>)>> {
+fn layout(folder: &Path) -> Result<BTreeMap<String, Outline>> {
     let bytes = fs::read(folder.join("model.safetensors"))?;
     let parts = SafeTensors::deserialize(&bytes)?
         .tensors()

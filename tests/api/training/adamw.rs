@@ -203,7 +203,7 @@ fn eighty_tensors_take_one_launch_and_no_wait() {
             .collect();
         let store = store(vars.iter().map(|var| (var, var.ones_like().unwrap())));
         let mut optimiser = AdamW::new_lr(vars, 0.1)?;
-        let counts = sim::counted(["adamw_update", "host_synchronisations"], || {
+        let counts = sim::counted(["optimiser_update", "host_synchronisations"], || {
             optimiser.set_learning_rate(0.2);
             Ok(optimiser.step(&store)?)
         });

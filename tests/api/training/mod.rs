@@ -7,6 +7,8 @@ mod gradients;
 mod lora;
 mod recompute;
 mod resume;
+mod sgd;
+mod statistics;
 
 use candle_accelerator::random::Generator;
 use candle_core::backprop::GradStore;

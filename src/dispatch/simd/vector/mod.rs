@@ -45,6 +45,22 @@ pub(crate) trait Vector: Copy {
     /// [rounded](Self::rounded).
     fn from_nibbles<T: Float>(codes: &[u8; LANES], scales: [f32; 2]) -> [Self; 2];
 
+    /// The lanes of both in turn.
+    #[inline(always)]
+    fn interleave(self, other: Self) -> [Self; 2] {
+        let (a, b, mut lanes) = (self.to_array(), other.to_array(), [[0.0; LANES]; 2]);
+        for (lane, pair) in lanes
+            .as_flattened_mut()
+            .as_chunks_mut()
+            .0
+            .iter_mut()
+            .enumerate()
+        {
+            *pair = [a[lane], b[lane]];
+        }
+        [Self::load::<f32>(&lanes[0]), Self::load::<f32>(&lanes[1])]
+    }
+
     /// Hints that memory will soon be read. The address need not be valid.
     #[inline(always)]
     fn prefetch(_address: *const u8) {}
@@ -144,6 +160,11 @@ mod tests {
                 assert_eq!(vector.rounded::<f16>().to_array(), half.map(f32::from));
                 assert_eq!(V::load(&short).to_array(), short.map(f32::from));
                 assert_eq!(V::load(&half).to_array(), half.map(f32::from));
+                let mixed = vector.interleave(V::splat(1.0)).map(V::to_array);
+                assert_eq!(
+                    mixed.as_flattened(),
+                    values.map(|value| [value, 1.0]).as_flattened()
+                );
                 assert_eq!(vector.sum(), portable::Portable::load(values).sum());
             }
         }

@@ -265,8 +265,8 @@ impl<T: Float> Inputs<'_, T> {
 fn vectors<V: Vector, T: Float>(row: &[T]) -> [V; WIDTH] {
     let mut vectors = [V::splat(0.0); WIDTH];
     if let Some(whole) = row.first_chunk::<{ WIDTH * LANES }>() {
-        for part in 0..WIDTH {
-            vectors[part] = V::load(&whole.as_chunks().0[part]);
+        for (vector, part) in vectors.iter_mut().zip(whole.as_chunks().0) {
+            *vector = V::load(part);
         }
         return vectors;
     }

@@ -2,12 +2,12 @@
 
 use candle_core::{DType, Tensor, Var};
 
-use super::OP;
+use super::Rule;
 use crate::dispatch::{sum_dtype, with_float};
 use crate::error::{Error, Result};
 use crate::tensor::zeros_on;
 
-/// Each row of a state starts on 16 bytes. `ROW_ALIGNMENT` in `adamw.cu`.
+/// Each row of a state starts on 16 bytes. `ROW_ALIGNMENT` in `optimiser.cu`.
 const ROW_ALIGNMENT: usize = 4;
 
 #[derive(Debug)]
@@ -20,13 +20,10 @@ pub(crate) struct Slot {
 }
 
 impl Slot {
-    pub(super) fn new(parameter: Var) -> Result<Self> {
-        with_float!(parameter.dtype(), OP, _T => Ok::<_, Error>(()))?;
-        let rows = if matches!(parameter.dtype(), DType::F16 | DType::BF16) {
-            3
-        } else {
-            2
-        };
+    pub(super) fn new(parameter: Var, rule: &Rule) -> Result<Self> {
+        with_float!(parameter.dtype(), rule.name(), _T => Ok::<_, Error>(()))?;
+        let rows =
+            rule.moments() + usize::from(matches!(parameter.dtype(), DType::F16 | DType::BF16));
         let shape = (rows, parameter.elem_count().next_multiple_of(ROW_ALIGNMENT));
         let state = zeros_on(
             parameter.device(),

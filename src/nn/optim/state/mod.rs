@@ -1,4 +1,4 @@
-//! A fused AdamW.
+//! What the optimisers share: all but the rule by which a parameter moves.
 
 mod cpu;
 #[cfg(feature = "cuda")]
@@ -6,6 +6,7 @@ mod cuda;
 mod host;
 pub(crate) mod rates;
 mod rule;
+mod settings;
 mod slot;
 
 use std::collections::HashSet;
@@ -13,7 +14,6 @@ use std::fmt::Debug;
 
 use candle_core::backprop::GradStore;
 use candle_core::{Device, StorageRef, Tensor, Var};
-use candle_nn::{Optimizer, ParamsAdamW};
 
 use super::gradients::{gradients_of, trainable};
 use crate::dispatch::is_fused;
@@ -21,41 +21,18 @@ use crate::error::{Error, Result};
 use crate::exec::{detached_copy, moved};
 use crate::ops::gradients::norm;
 use crate::runtime::{Finding, spoils_capture};
-use rates::{Rates, check};
+use rates::Rates;
+pub(crate) use rule::Rule;
 pub(crate) use slot::Slot;
 
 const OP: &str = Finding::SkippedSteps.op();
 /// So many skipped steps in a row are an error.
 const MAX_SKIPPED: u64 = 50;
 
-/// `candle_nn::AdamW` with parameter groups and F32 master weights, in one fused pass.
-///
-/// Parameters are F32, BF16 or F16, on any mix of devices. Their moments are F32, and a 16-bit one
-/// has an F32 copy, so that small updates add up. Each counts its own steps, and one without a
-/// gradient is left alone. Integer variables are ignored, as in candle. F64 parameters, and those on
-/// Metal, are updated with candle's ops, which wait for the device.
-///
-/// A step whose gradients are not all finite changes nothing, and [is counted](Self::skipped_steps).
-/// The 50th in a row is an error, which on a GPU comes from a later call. So is a step in which no
-/// parameter has a gradient.
-///
-/// The counts and the settings live on the device, so no step waits for a GPU, and a
-/// [`Graph`](crate::Graph) replays it correctly. Set the learning rate between runs: a capture
-/// refuses that call. A rate that is negative or not finite fails the next step.
-///
-/// ```
-/// use candle_accelerator::candle_core::{Device, Var};
-/// use candle_accelerator::nn::{AdamW, Optimizer, ParamsAdamW};
-///
-/// let (weight, bias) = (Var::new(2f32, &Device::Cpu)?, Var::new(1f32, &Device::Cpu)?);
-/// let mut optimiser = AdamW::new_lr(vec![weight.clone()], 0.1)?;
-/// optimiser.add_group(vec![bias.clone()], ParamsAdamW { lr: 0.5, weight_decay: 0.0, ..Default::default() })?;
-/// optimiser.backward_step(&(weight.as_tensor() + bias.as_tensor())?)?;
-/// assert!((bias.to_scalar::<f32>()? - 0.5).abs() < 1e-6);
-/// # Ok::<(), candle_accelerator::Error>(())
-/// ```
+/// What [`AdamW`](super::AdamW) and [`SGD`](super::SGD) keep from step to step, and lend to a
+/// [`TrainingState`](crate::nn::TrainingState).
 #[derive(Debug)]
-pub struct AdamW {
+pub struct OptimizerState {
     rates: Rates,
     /// The first also keeps the [`Tally`].
     shards: Vec<Shard>,
@@ -80,7 +57,7 @@ trait Engine: Debug + Send + Sync {
     fn prepare(&mut self) -> Result<()>;
     fn count(&mut self, norm: &Tensor) -> Result<()>;
     fn update(&mut self, work: &[Work], norm: &Tensor) -> Result<()>;
-    fn configure(&mut self, params: &ParamsAdamW);
+    fn configure(&mut self, rule: &Rule);
     fn counts(&self) -> Result<Counts>;
     fn set_counts(&mut self, counts: Counts) -> Result<()>;
 
@@ -89,7 +66,7 @@ trait Engine: Debug + Send + Sync {
     }
 }
 
-/// `Tally` in `adamw.cu`.
+/// `Tally` in `optimiser.cu`.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub(crate) struct Tally {
@@ -105,47 +82,45 @@ pub(crate) struct Counts {
     pub steps: Vec<u64>,
 }
 
-impl AdamW {
-    /// With candle's defaults for all but the learning rate.
-    ///
-    /// # Errors
-    /// If the rate is negative or not finite, a parameter is FP8, or memory runs out.
-    pub fn new_lr(vars: Vec<Var>, learning_rate: f64) -> candle_core::Result<Self> {
-        Self::new(
-            vars,
-            ParamsAdamW {
-                lr: learning_rate,
-                ..ParamsAdamW::default()
-            },
-        )
+impl OptimizerState {
+    pub(super) fn new(vars: Vec<Var>, rule: Rule) -> Result<Self> {
+        let mut state = Self {
+            rates: Rates::default(),
+            shards: Vec::new(),
+        };
+        state.add_group(vars, rule)?;
+        Ok(state)
     }
 
-    /// Adds parameters with settings of their own. Those given to `new` are the first group.
-    ///
-    /// `set_learning_rate` sets the first group's rate, and every other keeps the ratio to it that
-    /// they were made with. If the first was made with zero, only groups made with zero follow it.
-    ///
-    /// # Errors
-    /// If a setting is out of range, a parameter is FP8 or in another group, a graph has captured a
-    /// step, or memory runs out. Nothing has changed then.
-    pub fn add_group(&mut self, vars: Vec<Var>, params: ParamsAdamW) -> candle_core::Result<()> {
-        check(&params)?;
+    pub(super) fn add_group(&mut self, vars: Vec<Var>, rule: Rule) -> Result<()> {
+        rule.check()?;
+        self.add(vars, self.rates.groups.len(), &rule)?;
+        self.rates.add(rule);
+        self.configure();
+        Ok(())
+    }
+
+    pub(super) fn add(&mut self, vars: Vec<Var>, group: usize, rule: &Rule) -> Result<()> {
         if self.shards.iter().any(|shard| shard.engine.is_in_graph()) {
             Err(Error::argument(
-                OP,
+                rule.name(),
                 "a graph has captured its step, and would leave a new group out",
             ))?;
         }
         let known: HashSet<_> = self.slots().map(|(_, slot)| slot.parameter.id()).collect();
         if let Some(var) = vars.iter().find(|var| known.contains(&var.id())) {
             Err(Error::argument(
-                OP,
+                rule.name(),
                 format!("the parameter {var:?} is in another group already"),
             ))?;
         }
         let mut parts: Vec<Vec<Slot>> = Vec::new();
-        for var in trainable(vars) {
-            let slot = Slot::new(var)?;
+        let statistics = crate::nn::statistics::ids();
+        for var in trainable(vars)
+            .into_iter()
+            .filter(|var| !statistics.contains(&var.id()))
+        {
+            let slot = Slot::new(var, rule)?;
             match parts
                 .iter_mut()
                 .find(|part| share_an_engine(&part[0].parameter, &slot.parameter))
@@ -154,59 +129,34 @@ impl AdamW {
                 None => parts.push(vec![slot]),
             }
         }
-        let group = self.rates.groups.len();
         let shard = |slots: Vec<Slot>| {
             Ok(Shard {
                 group,
-                engine: engine_for(&slots)?,
+                engine: engine_for(&slots, rule)?,
                 slots,
             })
         };
         self.shards
             .extend(parts.into_iter().map(shard).collect::<Result<Vec<_>>>()?);
-        self.rates.add(params);
-        self.configure();
         Ok(())
     }
 
-    /// The first group's settings.
-    pub fn params(&self) -> &ParamsAdamW {
+    /// The first group's rule.
+    pub(crate) fn first(&self) -> &Rule {
         &self.rates.groups[0]
     }
 
-    /// Each group's settings, with the rate of its next step.
-    pub fn groups(&self) -> &[ParamsAdamW] {
-        &self.rates.groups
-    }
-
-    /// Changes the first group's settings, for replayed steps too. The rate acts as in
-    /// `set_learning_rate`, and values that are out of range fail the next step.
-    pub fn set_params(&mut self, params: ParamsAdamW) {
+    /// The other groups' rates follow its rate.
+    pub(super) fn set_first(&mut self, rule: Rule) {
         // A replay would not make the change again.
-        if !spoils_capture("AdamW::set_learning_rate") {
-            self.rates.set_first(params.lr);
-            self.rates.groups[0] = params;
+        if !spoils_capture("set_learning_rate") {
+            self.rates.set_first(rule.rate());
+            self.rates.groups[0] = rule;
             self.configure();
         }
     }
 
-    /// The number of steps taken, with replays and without skipped ones. It waits for the GPU.
-    ///
-    /// # Errors
-    /// If queued work failed, or inside a graph capture.
-    pub fn steps(&self) -> Result<u64> {
-        Ok(self.tally()?.taken)
-    }
-
-    /// The number of steps whose gradients were not finite. It waits for the GPU.
-    ///
-    /// # Errors
-    /// As [`steps`](Self::steps).
-    pub fn skipped_steps(&self) -> Result<u64> {
-        Ok(self.tally()?.skipped)
-    }
-
-    fn tally(&self) -> Result<Tally> {
+    pub(super) fn tally(&self) -> Result<Tally> {
         let counts = self.shards.first().map(|shard| shard.engine.counts());
         Ok(counts.transpose()?.unwrap_or_default().tally)
     }
@@ -262,8 +212,11 @@ impl AdamW {
             .map(|(_, slot)| storage(&slot.parameter))
             .collect();
         let of_shard = |shard: &Shard| {
-            let (indices, mut found) =
-                gradients_of(OP, shard.slots.iter().map(|slot| &slot.parameter), store)?;
+            let (indices, mut found) = gradients_of(
+                self.first().name(),
+                shard.slots.iter().map(|slot| &slot.parameter),
+                store,
+            )?;
             // A gradient may be a view of a parameter, which the step overwrites.
             for gradient in found
                 .iter_mut()
@@ -275,26 +228,9 @@ impl AdamW {
         };
         self.shards.iter().map(of_shard).collect()
     }
-}
 
-impl Optimizer for AdamW {
-    type Config = ParamsAdamW;
-
-    fn new(vars: Vec<Var>, params: ParamsAdamW) -> candle_core::Result<Self> {
-        let rates = Rates {
-            groups: Vec::new(),
-            base: Vec::new(),
-        };
-        let mut optimiser = Self {
-            rates,
-            shards: Vec::new(),
-        };
-        optimiser.add_group(vars, params)?;
-        Ok(optimiser)
-    }
-
-    fn step(&mut self, gradients: &GradStore) -> candle_core::Result<()> {
-        self.rates.groups.iter().try_for_each(check)?;
+    pub(super) fn step(&mut self, gradients: &GradStore) -> Result<()> {
+        self.rates.groups.iter().try_for_each(Rule::check)?;
         let found = self.gradients(gradients)?;
         let all = Vec::from_iter(found.iter().flat_map(|(_, gradients)| gradients).cloned());
         if all.is_empty() {
@@ -303,7 +239,7 @@ impl Optimizer for AdamW {
                  variables, and compute the loss outside `no_grad`",
                 self.slots().count()
             );
-            return Err(Error::argument(OP, reason).into());
+            return Err(Error::argument(self.first().name(), reason));
         }
         self.shards
             .iter_mut()
@@ -322,17 +258,6 @@ impl Optimizer for AdamW {
         }
         Ok(())
     }
-
-    fn learning_rate(&self) -> f64 {
-        self.params().lr
-    }
-
-    fn set_learning_rate(&mut self, learning_rate: f64) {
-        self.set_params(ParamsAdamW {
-            lr: learning_rate,
-            ..*self.params()
-        });
-    }
 }
 
 impl Shard {
@@ -345,12 +270,12 @@ fn share_an_engine(a: &Tensor, b: &Tensor) -> bool {
     a.device().same_device(b.device()) && is_fused(a) == is_fused(b)
 }
 
-fn engine_for(slots: &[Slot]) -> Result<Box<dyn Engine>> {
+fn engine_for(slots: &[Slot], rule: &Rule) -> Result<Box<dyn Engine>> {
     #[cfg(feature = "cuda")]
     if let Device::Cuda(device) = slots[0].parameter.device()
         && is_fused(&slots[0].parameter)
     {
-        return Ok(Box::new(cuda::CudaEngine::new(device, slots.len())?));
+        return Ok(Box::new(cuda::CudaEngine::new(device, slots.len(), rule)?));
     }
-    Ok(Box::new(host::HostEngine::new(slots.len())))
+    Ok(Box::new(host::HostEngine::new(slots.len(), rule)))
 }

@@ -1,25 +1,24 @@
-//! AdamW on a GPU.
+//! An optimiser on a GPU.
 
 use std::sync::Arc;
 
 use candle_core::{CudaDevice, Tensor};
-use candle_nn::ParamsAdamW;
 use cudarc::driver::sys::CUdeviceptr;
 use cudarc::driver::{DeviceRepr, result};
 use parking_lot::Mutex;
 
-use super::rule::Settings;
-use super::{Counts, Engine, MAX_SKIPPED, Tally, Work, check};
+use super::settings::Settings;
+use super::{Counts, Engine, MAX_SKIPPED, Rule, Tally, Work};
 use crate::dispatch::gpu::{Entry, Table, address};
 use crate::error::{During, Result};
 use crate::runtime::{self, Grid, Module, Preparation, Scratch, module, outside_capture};
 
-static MODULE: Module = module!("adamw");
+static MODULE: Module = module!("optimiser");
 
 // SAFETY: it is `repr(C)` and plain data.
 unsafe impl DeviceRepr for Settings {}
 
-/// The words of a [`Tally`], and those of a `Clock` in `adamw.cu`, whose first is the step count.
+/// The words of a [`Tally`], and those of a `Clock` in `optimiser.cu`, whose first is the step count.
 const TALLY_WORDS: usize = 3;
 const CLOCK_WORDS: usize = 2;
 const _: () = assert!(size_of::<Tally>() == TALLY_WORDS * size_of::<u64>());
@@ -35,17 +34,17 @@ struct State {
     memory: Scratch,
     slots: usize,
     /// The settings that are wanted, and those that the memory holds.
-    settings: Mutex<(ParamsAdamW, Option<Settings>)>,
+    settings: Mutex<(Rule, Option<Settings>)>,
 }
 
 impl CudaEngine {
-    pub(super) fn new(device: &CudaDevice, slots: usize) -> Result<Self> {
+    pub(super) fn new(device: &CudaDevice, slots: usize, rule: &Rule) -> Result<Self> {
         let bytes = size_of::<Settings>() + (TALLY_WORDS + slots * CLOCK_WORDS) * size_of::<u64>();
         Ok(Self(Arc::new(State {
             device: device.clone(),
             memory: Scratch::zeroed(device, bytes)?,
             slots,
-            settings: Mutex::default(),
+            settings: Mutex::new((rule.clone(), None)),
         })))
     }
 }
@@ -76,10 +75,10 @@ impl Preparation for State {
     /// A kernel writes the settings in stream order, without making the host wait.
     fn prepare(&self) -> Result<()> {
         let (wanted, written) = &mut *self.settings.lock();
-        check(wanted)?;
+        wanted.check()?;
         let settings = Settings::new(wanted);
         if *written != Some(settings) {
-            let kernel = MODULE.kernel(&self.device, "adamw_configure")?;
+            let kernel = MODULE.kernel(&self.device, "optimiser_configure")?;
             kernel
                 .arg(&self.memory.address())
                 .arg(&settings)
@@ -98,7 +97,7 @@ impl Engine for CudaEngine {
 
     fn count(&mut self, norm: &Tensor) -> Result<()> {
         MODULE
-            .kernel(&self.0.device, "adamw_count")?
+            .kernel(&self.0.device, "optimiser_count")?
             .arg(&self.0.tally())
             .arg(&address(norm)?)
             .arg(&MAX_SKIPPED)
@@ -126,8 +125,8 @@ impl Engine for CudaEngine {
             .filter_map(|(.., gradient)| gradient.device().as_cuda_device().ok());
         runtime::ordered(device, handles, || {
             let [advance, update] = [
-                MODULE.kernel(device, "adamw_advance")?,
-                MODULE.kernel(device, "adamw_update")?,
+                MODULE.kernel(device, "optimiser_advance")?,
+                MODULE.kernel(device, "optimiser_update")?,
             ];
             for (table, blocks) in Table::all(&entries, 1) {
                 for (kernel, grid) in [
@@ -145,13 +144,13 @@ impl Engine for CudaEngine {
         })
     }
 
-    fn configure(&mut self, params: &ParamsAdamW) {
-        self.0.settings.lock().0 = params.clone();
+    fn configure(&mut self, rule: &Rule) {
+        self.0.settings.lock().0 = rule.clone();
     }
 
     fn counts(&self) -> Result<Counts> {
         let mut words = vec![0u64; TALLY_WORDS + self.0.slots * CLOCK_WORDS];
-        self.0.when_idle("AdamW::steps", || {
+        self.0.when_idle("reading an optimiser's steps", || {
             // SAFETY: these words end the memory, and synchronising bound the context.
             unsafe { result::memcpy_dtoh_sync(&mut words, self.0.tally()) }.during("cuMemcpyDtoH")
         })?;
@@ -177,7 +176,7 @@ impl Engine for CudaEngine {
                 .into_iter()
                 .chain(clocks),
         );
-        self.0.when_idle("restoring AdamW", || {
+        self.0.when_idle("restoring an optimiser", || {
             let stream = self.0.device.cuda_stream().cu_stream();
             // SAFETY: these words end the memory, and they outlive the wait for the copy.
             unsafe { result::memcpy_htod_async(self.0.tally(), &words, stream) }
