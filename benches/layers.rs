@@ -26,7 +26,22 @@ fn time(criterion: &mut criterion::Criterion, device: &Device, dtype: DType) -> 
         &[CLASSES, WIDTH][..],
     );
     let (heads, causal) = (&[8, 4, 256, 64][..], AttentionOptions::new().causal(true));
-    let cases: [(&str, &[&[usize]], Layer); 11] = [
+    let cases: [(&str, &[&[usize]], Layer); 13] = [
+        ("depthwise", &[&[32, 64, 32, 32], &[64, 1, 3, 3]], &|x| {
+            let config = nn::Conv2dConfig {
+                padding: 1,
+                groups: 64,
+                ..Default::default()
+            };
+            nn::Conv2d::new(x[1].clone(), None, config).forward(&x[0])
+        }),
+        ("conv1d", &[&[8, WIDTH, 256], &[WIDTH, WIDTH, 3]], &|x| {
+            let config = nn::Conv1dConfig {
+                padding: 1,
+                ..Default::default()
+            };
+            nn::Conv1d::new(x[1].clone(), None, config).forward(&x[0])
+        }),
         ("linear", &[rows, &[MLP, WIDTH]], &|x| {
             nn::Linear::new(x[1].clone(), None).forward(&x[0])
         }),

@@ -22,6 +22,7 @@ NAME = "candle-accelerator-gpu"
 MAX_BYTES = 60_000_000
 SCRIPTS = [
     "on_gpu.py",
+    "cnn_step.py",
     "lora_step.py",
     "timed_steps.py",
     "training.py",

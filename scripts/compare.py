@@ -4,7 +4,7 @@
 Run it with a Python that has the `compare` group of pyproject.toml; a peer that is missing is
 reported. By default the headline cases run at every size, in F32 and BF16, with one thread and with
 all. The other cases run at one size, with one thread. Whole training steps, whose cases
-are llama_step and lora_step, come first.
+are llama_step, cnn_step and lora_step, come first.
 """
 
 import argparse

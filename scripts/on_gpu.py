@@ -182,7 +182,8 @@ class Target:
     def training_step(self, deadline: float) -> Section:
         benches = {path.name: path for path in executables("benches")}
         # The LoRA step needs a download, so it runs only if it is asked for.
-        races = training.races(benches, "cuda", [compare.cores()], self.bench_filter or "llama")
+        pattern = self.bench_filter or "llama|cnn"
+        races = training.races(benches, "cuda", [compare.cores()], pattern)
         if not races:
             return Section("skipped: it is not in this bundle, or not selected")
         for done, race in enumerate(races):
@@ -260,7 +261,7 @@ def read_outcomes(ran: processes.Outcome) -> dict[str, tuple[str, str]]:
 PARTS: dict[str, tuple[Callable[[Target, float], Section], float]] = {
     "tests": (Target.tests, 2.0),
     "sanitizer": (Target.sanitizer, 2.5),
-    "training": (Target.training_step, 2.0),
+    "training": (Target.training_step, 2.5),
     "decoding": (Target.decoding, 0.5),
     "benchmarks": (Target.benchmarks, 2.5),
 }

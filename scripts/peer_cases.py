@@ -251,6 +251,14 @@ def layer(function: Callable[..., Tensor], shapes: list[tuple[int, ...]], train:
 CLASSES = 8192
 ROWS, WIDE, ROW, HEADS = (2048, 256), (2048, 704), (256,), (8, 4, 256, 64)
 LAYERS: dict[str, tuple[Callable[..., Tensor], list[tuple[int, ...]]]] = {
+    "depthwise": (
+        lambda _, __, x, w: functional.conv2d(x, w, padding=1, groups=64),
+        [(32, 64, 32, 32), (64, 1, 3, 3)],
+    ),
+    "conv1d": (
+        lambda _, __, x, w: functional.conv1d(x, w, padding=1),
+        [(8, 256, 256), (256, 256, 3)],
+    ),
     "linear": (lambda _, __, x, w: functional.linear(x, w), [ROWS, (704, 256)]),
     "embedding": (lambda ids, _, table: functional.embedding(ids, table), [(CLASSES, 256)]),
     "rms_norm": (lambda _, __, x, w: functional.rms_norm(x, ROW, w, 1e-5), [ROWS, ROW]),

@@ -33,17 +33,18 @@ def run(
     args: argparse.Namespace,
     build: Callable[[], tuple[list[Tensor], Callable[[], Tensor]]],
     rate: float,
+    make_optimiser: Callable[..., torch.optim.Optimizer] = torch.optim.AdamW,
 ) -> None:
     """`build` gives the parameters, and what computes the loss."""
     torch.set_num_threads(args.threads)
     # An optimiser's first step imports much of PyTorch, which is the interpreter's memory.
     spare = torch.ones(1, requires_grad=True)
     spare.grad = torch.ones(1)
-    torch.optim.AdamW([spare], fused=True).step()
+    make_optimiser([spare], fused=True).step()
     before = resident("VmRSS")
 
     parameters, forward = build()
-    optimiser = torch.optim.AdamW(parameters, rate, fused=True)
+    optimiser = make_optimiser(parameters, rate, fused=True)
     # The peak is that of the steps, and not that of loading.
     with contextlib.suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")

@@ -1,4 +1,4 @@
-"""Whole training steps beside PyTorch's from the same weights: of a small Llama, and of LoRA."""
+"""Whole training steps beside PyTorch's from the same weights: a Llama, a CNN and LoRA."""
 
 import json
 import re
@@ -22,15 +22,17 @@ STEPS = 6
 LOSS_TOLERANCE = {"f32": 1e-4, "bf16": 3e-2, "autocast": 3e-2}
 OURS = "fused model"
 EAGER = ("PyTorch eager", "PyTorch eager, glibc keeping memory")
-# Each case's title, tokens and dtypes. With autocast, the tensors are F32 and the products BF16.
+# Each case's title, tokens or images, and dtypes. With autocast, only the products are BF16.
 CASES = {
     "llama_step": ("Training step", 2048, ["f32", "bf16", "autocast"]),
+    "cnn_step": ("Residual CNN's step", 32, ["f32", "autocast"]),
     "lora_step": ("LoRA step on SmolLM2-135M", 64, ["f32", "bf16"]),
 }
 # On a CPU, as multiples of eager PyTorch's figures.
 TARGETS = {
     ("llama_step", "f32"): "a speed of 1.15 (1.6 on AMD with AVX-512), in 0.7 of the memory",
     ("llama_step", "bf16"): "a speed of 1, where the CPU has BF16 instructions",
+    ("cnn_step", "f32"): "a speed of 1, in no more memory",
     ("lora_step", "f32"): "a speed of 1.3, in no more memory",
 }
 
@@ -89,7 +91,7 @@ class Race:
         dtype = f"--dtype={'f32' if autocast else self.dtype}"
         script = str(Path(__file__).with_name(f"{self.case}.py"))
         torch = [sys.executable, script, start, *shared, f"--threads={self.threads}"]
-        settings = [*shared, dtype]
+        settings = [*shared, dtype, *["--cnn"] * (self.case == "cnn_step")]
         if is_lora:
             model = pretrained(deadline)
             settings.append(f"--lora={model}")
@@ -97,7 +99,7 @@ class Race:
         caching, system = ([str(self.benches[name]), *settings] for name in BENCHES)
         on_cpu = self.device == "cpu"
         # To keep a run short, only the headline races have every contender.
-        is_main = not is_lora and not autocast and (self.dtype == "f32" or not on_cpu)
+        is_main = self.case == "llama_step" and not autocast and (self.dtype == "f32" or not on_cpu)
         changed, stock = ([*caching, f"--variant={name}"] for name in ["changed-line", "stock"])
         rows = [
             (OURS, caching, own, True),

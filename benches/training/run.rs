@@ -1,6 +1,8 @@
-//! Times whole training steps, and prints one line of JSON. They are those of a small Llama, or of
-//! LoRA on a pretrained model. `scripts/compare.py` runs it beside PyTorch.
+//! Times whole training steps, and prints one line of JSON. They are those of a small Llama, of a CNN,
+//! or of LoRA on a pretrained model. `scripts/compare.py` runs it beside PyTorch.
 
+#[path = "cnn.rs"]
+mod cnn;
 #[path = "llama.rs"]
 mod llama;
 #[path = "lora.rs"]
@@ -34,6 +36,9 @@ struct Args {
     /// Train adapters on the model in this folder, in place of the small Llama
     #[arg(long, value_name = "FOLDER")]
     lora: Option<PathBuf>,
+    /// Train a residual CNN, in place of the small Llama
+    #[arg(long, conflicts_with = "lora")]
+    cnn: bool,
     /// Multiply in BF16, whatever the dtype
     #[arg(long)]
     autocast: bool,
@@ -71,13 +76,14 @@ pub fn main() -> Result<()> {
     let args = Args::parse();
     let device = accel::device(&args.device)?;
     let before = resident("VmRSS:");
-    let mut step = match &args.lora {
+    let mut step: Step = match &args.lora {
         Some(model) => Box::new(lora::step(
             model,
             args.dtype,
             &device,
             args.save.as_deref(),
         )?),
+        None if args.cnn => Box::new(cnn::step(args.dtype, &device, args.save.as_deref())?),
         None => small_llama(&args, &device)?,
     };
     let precision = if args.autocast {

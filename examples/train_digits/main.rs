@@ -1,30 +1,31 @@
 //! Trains a small network on handwritten digits, on whatever device the machine has.
 
 mod data;
+mod models;
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use candle_accelerator::fp8::{Format, Quantizer, Scaling};
-use candle_accelerator::nn::{
-    self, Activation, AdamW, Dropout, Linear, Optimizer, TrainingState, VarBuilder, VarMap,
-};
+use candle_accelerator::nn::{self, AdamW, Optimizer, TrainingState, VarMap};
 use candle_accelerator::{self as accel, Graph, random};
-use candle_core::{D, DType, Module, Tensor};
+use candle_core::{D, DType, ModuleT, Tensor};
 use clap::{Parser, ValueEnum};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use data::{CLASSES, Digits, PIXELS};
+use data::Digits;
+use models::{Cnn, Mlp, Rounding};
 
 #[global_allocator]
 static ALLOCATOR: accel::CachingAllocator = accel::CachingAllocator;
 
-const HIDDEN: usize = 128;
 const BATCH: usize = 64;
 
 /// Trains a small network on handwritten digits.
 #[derive(Parser)]
 struct Args {
+    #[arg(long, default_value = "mlp")]
+    model: Model,
     /// Fixes the initial weights, the order of the rows and dropout
     #[arg(long, default_value_t = 0)]
     seed: u64,
@@ -34,7 +35,7 @@ struct Args {
     /// Passes over the training set, counting those of a resumed run
     #[arg(long, default_value_t = 15)]
     epochs: u64,
-    /// Round the weights and activations as this format would
+    /// Round the linear layers' weights and inputs as this format would
     #[arg(long, ignore_case = true)]
     fp8: Option<Fp8>,
     /// Capture the training step as a CUDA graph, and replay it
@@ -49,53 +50,26 @@ struct Args {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
+enum Model {
+    /// Two linear layers
+    Mlp,
+    /// Two convolutions with BatchNorm and pooling, and a linear layer
+    Cnn,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
 enum Fp8 {
     E4m3,
     E5m2,
 }
 
-struct Mlp {
-    hidden: Linear,
-    dropout: Dropout,
-    output: Linear,
-    quantizer: Option<Quantizer>,
-}
-
-impl Mlp {
-    fn new(vb: VarBuilder, fp8: Option<Fp8>) -> candle_core::Result<Self> {
-        let format = fp8.map(|fp8| match fp8 {
-            Fp8::E4m3 => Format::E4M3,
-            Fp8::E5m2 => Format::E5M2,
-        });
-        Ok(Self {
-            hidden: nn::linear(PIXELS, HIDDEN, vb.pp("hidden"))?,
-            dropout: Dropout::new(0.1),
-            output: nn::linear(HIDDEN, CLASSES, vb.pp("output"))?,
-            quantizer: format.map(|format| Quantizer::new(format).scaling(Scaling::Row)),
-        })
-    }
-
-    fn forward(&self, images: &Tensor, train: bool) -> candle_core::Result<Tensor> {
-        let hidden = self.apply(&self.hidden, images)?.apply(&Activation::Relu)?;
-        self.apply(&self.output, &self.dropout.forward(&hidden, train)?)
-    }
-
-    fn apply(&self, layer: &Linear, x: &Tensor) -> candle_core::Result<Tensor> {
-        let Some(quantizer) = &self.quantizer else {
-            return layer.forward(x);
-        };
-        Linear::new(quantizer.emulate(layer.weight())?, layer.bias().cloned())
-            .forward(&quantizer.emulate(x)?)
-    }
-
-    fn accuracy(&self, digits: &Digits) -> candle_core::Result<f32> {
-        let guesses = self.forward(&digits.images, false)?.argmax(D::Minus1)?;
-        guesses
-            .eq(&digits.labels)?
-            .to_dtype(DType::F32)?
-            .mean_all()?
-            .to_scalar()
-    }
+fn accuracy(model: &dyn ModuleT, digits: &Digits) -> candle_core::Result<f32> {
+    let guesses = model.forward_t(&digits.images, false)?.argmax(D::Minus1)?;
+    guesses
+        .eq(&digits.labels)?
+        .to_dtype(DType::F32)?
+        .mean_all()?
+        .to_scalar()
 }
 
 fn main() -> Result<()> {
@@ -110,7 +84,16 @@ fn main() -> Result<()> {
     accel::manual_seed(args.seed);
     let (train, test) = data::load()?;
     let variables = VarMap::new();
-    let model = Mlp::new(nn::var_builder(&variables, DType::F32, &device), args.fp8)?;
+    let format = args.fp8.map(|fp8| match fp8 {
+        Fp8::E4m3 => Format::E4M3,
+        Fp8::E5m2 => Format::E5M2,
+    });
+    let rounding = Rounding(format.map(|format| Quantizer::new(format).scaling(Scaling::Row)));
+    let vb = nn::var_builder(&variables, DType::F32, &device);
+    let model: Box<dyn ModuleT> = match args.model {
+        Model::Mlp => Box::new(Mlp::new(vb, rounding)?),
+        Model::Cnn => Box::new(Cnn::new(vb, rounding)?),
+    };
     let mut optimiser = AdamW::new_lr(variables.all_vars(), 0.0)?;
 
     let mut first_epoch = 0;
@@ -123,7 +106,7 @@ fn main() -> Result<()> {
     }
 
     let step = |optimiser: &mut AdamW, rows: &[Tensor]| {
-        let logits = model.forward(&train.images.index_select(&rows[0], 0)?, true)?;
+        let logits = model.forward_t(&train.images.index_select(&rows[0], 0)?, true)?;
         let loss = nn::loss::cross_entropy(&logits, &train.labels.index_select(&rows[0], 0)?)?;
         optimiser.backward_step(&loss)?;
         Ok(vec![loss])
@@ -173,6 +156,6 @@ fn main() -> Result<()> {
     }
     progress.finish_and_clear();
 
-    println!("test accuracy {:.4}", model.accuracy(&test)?);
+    println!("test accuracy {:.4}", accuracy(&*model, &test)?);
     Ok(())
 }
