@@ -47,13 +47,11 @@ struct Stray {
 }
 
 impl Stray {
-    /// Models of other threads are theirs, as long as those live.
+    /// Models of other threads are theirs, as long as one of those lives.
     fn is_this_threads(&self) -> bool {
-        let user = self.trainer.as_ref().unwrap_or(&self.builder);
-        user.strong_count() == 0
-            || [user, &self.builder]
-                .iter()
-                .any(|thread| thread.ptr_eq(&this_thread()))
+        let mut users = self.trainer.iter().chain([&self.builder]);
+        users.clone().all(|thread| thread.strong_count() == 0)
+            || users.any(|thread| thread.ptr_eq(&this_thread()))
     }
 }
 

@@ -173,6 +173,11 @@ fn a_graph_updates_them_in_each_replay() {
 fn an_optimiser_that_is_made_after_they_joined_the_map_resumes() -> Result<()> {
     let mut first = Run::new(|_| false, DType::BF16, &Device::Cpu)?;
     std::thread::scope(|scope| scope.spawn(|| first.train()).join().unwrap())?;
+    let strangers = VarMap::new();
+    let save = || TrainingState::of(&strangers, &AdamW::new_lr(vec![], 0.1)?);
+    std::thread::scope(|scope| scope.spawn(save).join().unwrap())?;
+    assert!(strangers.all_vars().is_empty());
+
     TrainingState::of(&first.variables, &first.optimiser)?;
     let saved = TrainingState::of(
         &first.variables,
