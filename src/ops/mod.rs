@@ -15,6 +15,7 @@ pub(crate) mod kv_cache;
 pub(crate) mod linear;
 pub(crate) mod narrow;
 pub(crate) mod norm;
+mod operands;
 mod product;
 pub(crate) mod recompute;
 pub(crate) mod resample;

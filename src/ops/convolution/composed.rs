@@ -93,11 +93,7 @@ impl Layer for Convolution {
     }
 
     fn composed(&self, inputs: &[Tensor]) -> Result<Tensor> {
-        let rounded = |x: &Tensor| {
-            x.to_dtype(self.precision.operands(x.dtype()))?
-                .to_dtype(x.dtype())?
-                .contiguous()
-        };
+        let rounded = |x| self.precision.rounded(x)?.contiguous();
         let (x, weight) = (rounded(&inputs[0])?, rounded(&inputs[1])?);
         let y = match self.is_left_to_candle(inputs.iter()) {
             true => self.candles(&x, &weight)?,

@@ -203,10 +203,6 @@ impl Convolution {
             .extend(&sides[2 - self.settings.axes..])
     }
 
-    fn operand(&self, tensor: &Tensor) -> candle_core::Result<Tensor> {
-        converted(&tensor.detach(), self.precision.operands(tensor.dtype()))
-    }
-
     /// The image from the maps, or else the maps from the image, in the weight's dtype.
     fn convolve(
         &self,
@@ -220,7 +216,7 @@ impl Convolution {
         let bias = bias
             .map(|bias| converted(&bias.detach(), DType::F32))
             .transpose()?;
-        let (weight, bias) = (&self.operand(weight)?, bias.as_ref());
+        let (weight, bias) = (&self.precision.operand(weight)?, bias.as_ref());
         kernel!(self.name(), with_narrow_float, convolve(passes, widens; source, weight, bias))
     }
 }
@@ -233,7 +229,7 @@ impl Op for Convolution {
     }
 
     fn forward(&self, inputs: &[&Tensor]) -> Result<(Storage, ())> {
-        let (x, bias) = (self.operand(inputs[0])?, inputs.get(2).copied());
+        let (x, bias) = (self.precision.operand(inputs[0])?, inputs.get(2).copied());
         Ok((
             self.convolve(self.is_transposed(), &x, inputs[1], bias)?,
             (),
@@ -241,10 +237,14 @@ impl Op for Convolution {
     }
 
     fn backward(&self, pass: Backward<()>) -> Result<Gradients> {
-        let (x, weight, grad) = (pass.inputs[0], pass.inputs[1], self.operand(pass.grad)?);
+        let (x, weight, grad) = (
+            pass.inputs[0],
+            pass.inputs[1],
+            self.precision.operand(pass.grad)?,
+        );
         let of_x = || self.convolve(!self.is_transposed(), &grad, weight, None);
         let of_weight = || -> Result<Tensor> {
-            let x = self.operand(x)?;
+            let x = self.precision.operand(x)?;
             let (image, maps) = if self.is_transposed() {
                 (&grad, &x)
             } else {

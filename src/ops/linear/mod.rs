@@ -59,9 +59,10 @@ impl Linear {
             let [x, weight] = [x, weight].map(as_recorded);
             let _hidden = unscoped();
             return self
+                .precision
                 .rounded(&x)?
                 .contiguous()?
-                .broadcast_matmul(&self.rounded(&weight)?.t()?);
+                .broadcast_matmul(&self.precision.rounded(&weight)?.t()?);
         }
         let shape = self.output_shape(x, weight)?;
         match (self.precision, x.dtype()) {
@@ -110,18 +111,6 @@ impl Linear {
         }
     }
 
-    /// An operand of a product that never goes below BF16, without its history.
-    fn operand(self, tensor: &Tensor) -> candle_core::Result<Tensor> {
-        converted(&tensor.detach(), self.precision.operands(tensor.dtype()))
-    }
-
-    /// The same values in the tensor's own dtype, for candle's products.
-    fn rounded(self, tensor: &Tensor) -> candle_core::Result<Tensor> {
-        tensor
-            .to_dtype(self.precision.operands(tensor.dtype()))?
-            .to_dtype(tensor.dtype())
-    }
-
     /// Those of the input and the weight.
     fn gradients(
         self,
@@ -136,8 +125,9 @@ impl Linear {
                 saved,
             );
         }
-        let grad = self.operand(grad)?;
-        let times = |form: Form, other| form.product([&grad, &self.operand(other)?], x.dtype());
+        let grad = self.precision.operand(grad)?;
+        let times =
+            |form: Form, other| form.product([&grad, &self.precision.operand(other)?], x.dtype());
         Ok([
             wanted[0].then(|| times(Form::Plain, weight)).transpose()?,
             wanted[1]
@@ -165,7 +155,10 @@ impl Op for Linear {
                 fp8::Products::new(recipe, self.emulated, x).output(x, weight, bias)?;
             return Ok((output, codes.filter(|_| needs_gradient(weight))));
         }
-        let operands = [&self.operand(x)?, &self.operand(weight)?];
+        let operands = [
+            &self.precision.operand(x)?,
+            &self.precision.operand(weight)?,
+        ];
         let output = Form::RightTransposed.product_plus(operands, Addend::Bias(bias), x.dtype())?;
         Ok((output, None))
     }
@@ -187,8 +180,8 @@ impl Layer for Linear {
 
     fn composed(&self, inputs: &[Tensor]) -> candle_core::Result<Tensor> {
         let (x, weight) = (
-            self.rounded(&inputs[0])?,
-            self.rounded(&inputs[1])?.contiguous()?,
+            self.precision.rounded(&inputs[0])?,
+            self.precision.rounded(&inputs[1])?.contiguous()?,
         );
         let shape = self.output_shape(&x, &weight)?;
         let rows = shape.elem_count() / weight.dim(0)?;

@@ -94,7 +94,7 @@ impl Frozen {
                 }
                 codes.dequantize(DType::F32)?
             }
-            _ => self.op.operand(x)?,
+            _ => self.op.precision.operand(x)?,
         };
         product(weight, Form::RightTransposed, &operand, bias, x.dtype())
     }
@@ -109,7 +109,7 @@ impl Frozen {
         };
         let operand = match self.op.precision {
             Precision::Fp8(recipe) => recipe.gradients().quantize(grad)?.dequantize(DType::F32)?,
-            _ => self.op.operand(grad)?,
+            _ => self.op.precision.operand(grad)?,
         };
         product(weight, Form::Plain, &operand, None, x.dtype()).map(Some)
     }
