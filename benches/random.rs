@@ -2,8 +2,8 @@
 //!
 //! | Case, in F32 | Target on one CPU thread at 2^20 | Target on a GPU |
 //! |---|---|---|
-//! | `rand`, `uniform` | 4 clones with AVX-512, 8 with AVX2 | 90% of the speed of `fill` |
-//! | `randn`, `normal` | 6 clones with AVX-512, 12 with AVX2 | level with PyTorch |
+//! | `rand`, `uniform` | 3 clones with AVX-512, 8 with AVX2 | 90% of the speed of `fill` |
+//! | `randn`, `normal` | 5 clones with AVX-512, 12 with AVX2 | level with PyTorch |
 //! | `dropout` | 5 times faster than `.candle` | 90% of the speed of `clone` |
 //! | `randperm`, `multinomial`, `.torch_generator` | level with PyTorch | |
 //! | the other distributions | twice as fast as PyTorch | |

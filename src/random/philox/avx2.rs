@@ -7,33 +7,13 @@
 use std::arch::x86_64::*;
 
 use super::{Block, MULTIPLIERS, ROUNDS, round_key};
-use crate::dispatch::simd::Isa;
 
 /// Blocks in flight: two sets of registers hide the multiplier's latency.
 const BATCH: usize = 16;
 
-/// Fills as many blocks as suit this code, and gives the index and the place of those that are left.
-pub(super) fn fill_front(
-    key: u64,
-    first: u64,
-    stream: u64,
-    blocks: &mut [Block],
-) -> (u64, &mut [Block]) {
-    let before_carry = (u32::MAX - first as u32) as usize;
-    let count = blocks.len().min(before_carry) / BATCH * BATCH;
-    // With AVX-512 the plain loop needs fewer instructions than this code.
-    if count == 0 || Isa::current() != Isa::Avx2 {
-        return (first, blocks);
-    }
-    let (front, rest) = blocks.split_at_mut(count);
-    // SAFETY: `Isa::current` detected AVX2.
-    unsafe { fill(key, first, stream, front.as_chunks_mut().0) };
-    (first + count as u64, rest)
-}
-
-/// Fills `batches` with successive blocks, over which the counter's lowest word must not wrap.
+/// Fills whole batches with successive blocks, over which the counter's lowest word must not wrap.
 #[target_feature(enable = "avx2")]
-fn fill(key: u64, first: u64, stream: u64, batches: &mut [[Block; BATCH]]) {
+pub(super) fn fill(key: u64, first: u64, stream: u64, blocks: &mut [Block]) {
     let splat = |word: u32| _mm256_set1_epi32(word as i32);
     let mut keys = [[splat(0); 2]; ROUNDS];
     for (round, wide) in keys.iter_mut().enumerate() {
@@ -51,7 +31,7 @@ fn fill(key: u64, first: u64, stream: u64, batches: &mut [[Block; BATCH]]) {
     // Even blocks in the low half and odd ones in the high half spare `transpose` a crossing.
     let lanes = _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7);
     let mut lowest = _mm256_add_epi32(splat(first as u32), lanes);
-    for batch in batches {
+    for batch in blocks.as_chunks_mut::<BATCH>().0 {
         let mut a = counter(lowest);
         let mut b = counter(_mm256_add_epi32(lowest, splat(8)));
         // Written out, so that the compiler hoists what does not depend on the lowest word.

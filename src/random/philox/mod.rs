@@ -6,6 +6,8 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
 mod words;
 
 use crate::dispatch::simd::vectorised;
@@ -65,7 +67,7 @@ pub(crate) fn fill(key: u64, first_block: u64, stream: u64, words: &mut [u32]) {
         tail.copy_from_slice(&last[..tail.len()]);
     }
     #[cfg(target_arch = "x86_64")]
-    let (first_block, blocks) = avx2::fill_front(key, first_block, stream, blocks);
+    let (first_block, blocks) = fill_front(key, first_block, stream, blocks);
     if !blocks.is_empty() {
         vectorised!({
             for (index, slot) in blocks.iter_mut().enumerate() {
@@ -73,6 +75,26 @@ pub(crate) fn fill(key: u64, first_block: u64, stream: u64, words: &mut [u32]) {
             }
         });
     }
+}
+
+/// Fills as many blocks as suit intrinsics, and gives the index and the place of those that are left.
+#[cfg(target_arch = "x86_64")]
+fn fill_front(key: u64, first: u64, stream: u64, blocks: &mut [Block]) -> (u64, &mut [Block]) {
+    use crate::dispatch::simd::Isa;
+
+    // A multiple of what either makes at a time.
+    const BATCH: usize = 32;
+    let before_carry = (u32::MAX - first as u32) as usize;
+    let count = blocks.len().min(before_carry) / BATCH * BATCH;
+    let fill = match Isa::current() {
+        Isa::Avx2 if count > 0 => avx2::fill,
+        Isa::Avx512 if count > 0 => avx512::fill,
+        _ => return (first, blocks),
+    };
+    let (front, rest) = blocks.split_at_mut(count);
+    // SAFETY: `Isa::current` detected the function's features.
+    unsafe { fill(key, first, stream, front) };
+    (first + count as u64, rest)
 }
 
 #[cfg(test)]
@@ -110,7 +132,7 @@ mod tests {
     fn every_instruction_set_agrees_across_carries() {
         let (key, stream) = (0x0123_4567_89ab_cdef, 0xfedc_ba98_7654_3210);
         for_each_isa(|isa| {
-            for first in [0, 7 << 40, (1 << 32) - 48, (1 << 32) - 21, u64::MAX - 20] {
+            for first in [0, 7 << 40, (1 << 32) - 96, (1 << 32) - 21, u64::MAX - 20] {
                 for len in [0, 3, 64, 192, 407] {
                     let mut words = vec![0; len];
                     fill(key, first, stream, &mut words);
