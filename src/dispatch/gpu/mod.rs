@@ -16,6 +16,9 @@ pub(crate) use copy::{Contiguous, Strides, address, contiguous, filled, gathered
 pub(crate) use rows::{Rows, Teams};
 pub(crate) use table::{Entry, Table};
 
+/// `PLANES` in `planes.cuh`: the planes of an image in which one thread serves its pixel.
+pub(crate) const PLANES: usize = 16;
+
 pub(crate) fn storage<T: Element>(values: CudaSlice<T>, device: &CudaDevice) -> Storage {
     Storage::Cuda(T::wrap_cuda_slice(values, device.clone()))
 }

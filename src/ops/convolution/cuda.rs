@@ -35,6 +35,8 @@ struct Places {
     pitch: usize,
 }
 
+const _: () = assert!(size_of::<Places>() == 24);
+
 // SAFETY: as above.
 unsafe impl DeviceRepr for Places {}
 
@@ -71,9 +73,14 @@ impl Pass {
             .arg(&places)
             .arg(source)
             .arg(&mut windows)
-            .launch(Grid::threads(self.groups * self.inputs * places.pitch))?;
+            .launch(by_planes(self.groups * self.inputs, places.pitch))?;
         Ok(Matrix::owning(windows, rows, places.pitch))
     }
+}
+
+/// A thread for each of `pixels`, in each group of planes.
+fn by_planes(planes: usize, pixels: usize) -> Grid {
+    Grid::threads(planes.div_ceil(gpu::PLANES) * pixels)
 }
 
 /// A group's rows of a matrix that has `len` for each.
@@ -117,7 +124,7 @@ fn run_all<T: Float, Out: Float>(
                 .arg(&bias)
                 .arg(&kind)
                 .arg(&mut target)
-                .launch(Grid::threads(pass.batch * outputs * pass.places()))?;
+                .launch(by_planes(pass.batch, outputs * pass.places()))?;
             continue;
         }
         let mut weights = runtime::alloc::<T>(device, outputs * terms)?;
@@ -153,7 +160,7 @@ fn run_all<T: Float, Out: Float>(
                 .arg(&bias)
                 .arg(&kind)
                 .arg(&mut target)
-                .launch(Grid::threads(outputs * places.pitch))?;
+                .launch(by_planes(outputs, places.pitch))?;
         }
     }
     Ok(gpu::storage(target, device))
