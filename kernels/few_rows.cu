@@ -9,11 +9,7 @@ template <typename T> struct Plain {
   INLINE const uint4 *row(u64 index) const { return reinterpret_cast<const uint4 *>(data + index * pitch); }
   INLINE uint4 load(const uint4 *row, u32 chunk) const { return __ldcs(row + chunk); }
 
-  INLINE void widen(const uint4 &chunk, u32, f32 (&values)[PIECE]) const {
-    Packet<T> packet;
-    memcpy(&packet, &chunk, sizeof packet);
-    UNROLL for (u32 lane = 0; lane < PIECE; lane++) values[lane] = ::widen(packet.lane[lane]);
-  }
+  INLINE Packet<T> widen(const uint4 &chunk, u32) const { return reinterpret_cast<const Packet<T> &>(chunk); }
 };
 static_assert(sizeof(Plain<f16>) == 16);
 

@@ -1,6 +1,4 @@
 // Reading narrow weights. `src/ops/narrow/pack.rs` describes how they are stored.
-#include <type_traits>
-
 #include "few_rows.cuh"
 #include "fp8_codec.cuh"
 #include "indices.cuh"
@@ -22,26 +20,26 @@ struct Narrow {
   Arrangement shape;
 
   struct Row {
-    const u8 *codes;
-    u64 first_block;
+    const u8 *codes, *picks;
+    const f32 *scales;
+
+    INLINE f32 scale(u32 block) const { return scales[picks ? picks[block] : block]; }
   };
 
   INLINE Row row(u64 index) const {
-    const u64 band = shape.block_rows == 1 ? index : index / shape.block_rows;
-    return {codes + index * shape.pitch, band * shape.blocks_per_row};
+    const u64 first_block = (shape.block_rows == 1 ? index : index / shape.block_rows) * shape.blocks_per_row;
+    return {codes + index * shape.pitch, picks ? picks + first_block : nullptr, picks ? scales : scales + first_block};
   }
-
-  INLINE f32 scale(u64 block) const { return scales[picks ? picks[block] : block]; }
 
   // For a regular matrix, with the factor that `widen_piece` needs.
   INLINE f32 scale_at(const Row &row, u32 column) const {
-    return scale(row.first_block + (column >> shape.log2_block_cols)) * shape.factor;
+    return row.scale(column >> shape.log2_block_cols) * shape.factor;
   }
 
   // For any matrix.
   INLINE f32 value(const Row &row, u64 column) const {
     const u32 code = shape.is_packed ? row.codes[column / GROUP * 16 + column % 16] >> (column & 16) / 4 & 0xF : row.codes[column];
-    return shape.codec.decode(code) * scale(row.first_block + column / shape.block_cols);
+    return shape.codec.decode(code) * row.scale(column / shape.block_cols);
   }
 };
 static_assert(sizeof(Narrow) == 136);
@@ -52,28 +50,30 @@ INLINE u32 as_bytes(u32 pairs, bool high) {
   return codes >> 3 & 0x0E0E0E0E | codes & 0x80808080;
 }
 
-// Eight codes, read as `Vector::from_bytes` reads them, times the scale.
-INLINE void widen_piece(uint2 codes, u32 shift, f32 scale, f32 (&values)[PIECE]) {
+// Eight codes, read as `Vector::from_bytes` reads them, times the scale. E5M2 is an F16's upper byte.
+template <bool ARE_E5M2 = false> INLINE void widen_piece(uint2 codes, u32 shift, f32 scale, f32 (&values)[PIECE]) {
   const u32 mask = 0x80008000 | 0x007F007F << shift;
   UNROLL for (u32 pair = 0; pair < PIECE / 2; pair++) {
     // A selector with its top bit set repeats the byte's sign, which `__byte_perm` cannot ask for.
+    const u32 word = pair < 2 ? codes.x : codes.y;
     u32 extended;
-    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(pair < 2 ? codes.x : codes.y), "r"(pair % 2 ? 0xB3A2 : 0x9180));
-    const u32 halves = extended << shift & mask;
+    asm("prmt.b32 %0, %1, 0, %2;" : "=r"(extended) : "r"(word), "r"(pair % 2 ? 0xB3A2 : 0x9180));
+    const u32 halves = ARE_E5M2 ? __byte_perm(word, 0, pair % 2 ? 0x3424 : 0x1404) : extended << shift & mask;
     values[2 * pair] = widen(__ushort_as_half(u16(halves))) * scale;
     values[2 * pair + 1] = widen(__ushort_as_half(u16(halves >> 16))) * scale;
   }
 }
 
-template <typename T> INLINE void round_to(f32 (&values)[PIECE]) {
+template <typename T> INLINE Packet<T, PIECE> rounded(const f32 (&values)[PIECE]) {
+  Packet<T, PIECE> packet;
   UNROLL for (u32 lane = 0; lane < PIECE; lane += 2) {
     const float2 pair{values[lane], values[lane + 1]};
-    float2 rounded = pair;
-    if constexpr (std::is_same_v<T, f16>) rounded = __half22float2(__float22half2_rn(pair));
-    if constexpr (std::is_same_v<T, bf16>) rounded = __bfloat1622float2(__float22bfloat162_rn(pair));
-    values[lane] = rounded.x;
-    values[lane + 1] = rounded.y;
+    const auto put = [&](auto two) { memcpy(packet.lane + lane, &two, sizeof(two)); };
+    if constexpr (std::is_same_v<T, f16>) put(__float22half2_rn(pair));
+    else if constexpr (std::is_same_v<T, bf16>) put(__float22bfloat162_rn(pair));
+    else put(pair);
   }
+  return packet;
 }
 
 // A regular matrix, as the `Weights` of `few_rows`.
@@ -91,11 +91,12 @@ template <typename T, bool PACKED> struct Coded : Narrow {
     return chunk;
   }
 
-  INLINE void widen(const Chunk &chunk, u32 piece, f32 (&values)[PIECE]) const {
+  INLINE Packet<T, PIECE> widen(const Chunk &chunk, u32 piece) const {
     uint2 codes = piece % 2 ? uint2{chunk.codes.z, chunk.codes.w} : uint2{chunk.codes.x, chunk.codes.y};
     if (PACKED) codes = {as_bytes(codes.x, piece / 2), as_bytes(codes.y, piece / 2)};
-    widen_piece(codes, PACKED ? 8 : shape.shift, chunk.scales[piece / 2], values);
-    round_to<T>(values);
+    f32 values[PIECE];
+    widen_piece<PACKED>(codes, shape.shift, chunk.scales[piece / 2], values);
+    return rounded<T>(values);
   }
 };
 template <typename T> using Bytes = Coded<T, false>;
@@ -126,15 +127,15 @@ template <typename T> INLINE void widen_part(const Narrow &matrix, Part part, In
   } else {
     UNROLL for (u32 lane = 0; lane < PIECE; lane++) values[lane] = lane < left ? matrix.value(row, column + lane) : 0;
   }
-  Packet<T, PIECE> packet;
-  UNROLL for (u32 lane = 0; lane < PIECE; lane++) packet.lane[lane] = narrow<T>(values[lane]);
-  packet.store(output + place * part.cols + offset, left);
+  rounded<T>(values).store(output + place * part.cols + offset, left);
 }
 
-#define NARROW(T)                                                                                            \
-  FEW_ROWS(narrow_bytes, T, Bytes<T>)                                                                        \
-  FEW_ROWS(narrow_nibbles, T, Nibbles<T>)                                                                    \
+#define NARROW(T, PRODUCTS)                                                                                  \
+  PRODUCTS(narrow_bytes, T, Bytes<T>)                                                                        \
+  PRODUCTS(narrow_nibbles, T, Nibbles<T>)                                                                    \
   KERNEL narrow_widen_##T(Narrow matrix, Part part, Indices indices, i64 padding, Fault *fault, T *output) { \
     widen_part(matrix, part, indices, padding, fault, output);                                               \
   }
-FOR_EACH_NARROW_FLOAT(NARROW)
+NARROW(f32, FEW_ROWS_FMA)
+NARROW(f16, FEW_ROWS)
+NARROW(bf16, FEW_ROWS)

@@ -234,10 +234,6 @@ unsafe impl DeviceRepr for Product {}
 unsafe impl DeviceRepr for Plain {}
 
 impl FewRows {
-    /// `BAND` and `MAX_THREADS` in `few_rows.cuh`.
-    const BAND: usize = 4;
-    const MAX_THREADS: usize = 128;
-
     /// `x` lies by rows and [in pieces](Matrix::is_in_pieces). The weights come with their number of rows.
     pub(in crate::ops) fn product<T: Float>(
         &self,
@@ -280,15 +276,20 @@ impl FewRows {
             rows: rows as u32,
             widens: (Out::DTYPE != T::DTYPE).into(),
         };
-        let name = format!("{}_{}", self.name, if rows == 1 { 1 } else { MAX_ROWS });
-        let threads = depth
-            .div_ceil(self.chunk)
-            .next_multiple_of(32)
-            .min(Self::MAX_THREADS);
-        (self.module.kernel_for(device, &name, T::DTYPE)?)
-            .arg(&product)
-            .arg(weights)
-            .launch(Grid::new(outputs.div_ceil(Self::BAND), threads as u32))?;
+        // These follow `few_rows.cuh`.
+        let (variant, band, chunks_at_once, most_threads) = match rows {
+            _ if size_of::<T>() == 2 && self.module.is_for(80) => ("mma", 16, 8, 512),
+            1 => ("1", 4, 32, 128),
+            _ => ("8", 4, 32, 128),
+        };
+        let warps = depth.div_ceil(self.chunk * chunks_at_once).max(1);
+        let threads = (32 * warps).min(most_threads);
+        (self
+            .module
+            .kernel_for(device, &format!("{}_{variant}", self.name), T::DTYPE)?)
+        .arg(&product)
+        .arg(weights)
+        .launch(Grid::new(outputs.div_ceil(band), threads as u32))?;
         Ok(gpu::storage(output, device))
     }
 }

@@ -43,6 +43,16 @@ impl Module {
         })
     }
 
+    /// Whether it was compiled for at least this compute capability, such as 89 for 8.9.
+    pub(crate) fn is_for(&self, capability: u32) -> bool {
+        let target = self
+            .ptx
+            .split_once(".target sm_")
+            .map_or("", |(_, rest)| rest);
+        let number = target.split(|c: char| !c.is_ascii_digit()).next();
+        number.and_then(|number| number.parse().ok()) >= Some(capability)
+    }
+
     /// The kernel `{name}_{dtype}`, such as `rand_bf16`.
     pub(crate) fn kernel_for(
         &self,
