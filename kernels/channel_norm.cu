@@ -18,12 +18,16 @@ struct Sets {
   }
 };
 
+static_assert(sizeof(Sets) == 48);
+
 struct Scales {
   const f32 *mean, *variance, *weight, *bias;
 
   INLINE f32 scale(const Sets &sets, u64 set) const { return 1 / sqrtf(variance[set] + f32(sets.eps)); }
   INLINE f32 weight_of(const Sets &sets, u64 run) const { return weight ? weight[run % sets.channels] : 1; }
 };
+
+static_assert(sizeof(Scales) == 32);
 
 // A thread's part of its team's run. Teams past the last have a run of no values.
 template <typename T> struct Run {
@@ -44,8 +48,7 @@ template <typename T> struct Run {
     for (u64 at = member * LANES; at < len; at += team * LANES) {
       const auto a = Packet<T>::load(first + start + at, len - at);
       const auto b = second ? Packet<T>::load(second + start + at, len - at) : Packet<T>{};
-      UNROLL for (u32 lane = 0; lane < LANES; lane++)
-        if (at + lane < len) total += term(widen(a.lane[lane]), widen(b.lane[lane]));
+      for_each_lane<T>({HELD, at, len - at}, [&](u32 lane) { total += term(widen(a.lane[lane]), widen(b.lane[lane])); });
     }
     return team_sum(total, team);
   }

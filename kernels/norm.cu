@@ -12,7 +12,7 @@ static_assert(sizeof(Norm) == 8);
 template <typename T> struct Standard {
   f32 origin = 0, mean = 0, scale = 1;
 
-  INLINE Standard(Norm norm, const Share<T> &share, const Held<T> &x) {
+  template <u32 KEPT> INLINE Standard(Norm norm, const Share<T, KEPT> &share, const Held<T> &x) {
     const auto average = [&](auto term) {
       f32 sum = 0;
       share.for_each([&](Slot slot) {
@@ -42,6 +42,9 @@ template <typename T> INLINE void forward(Teams teams, Norm norm, Rows<T> input,
   });
 }
 
+// The sums take 8 bytes for each value, so a thread has room for as many as it would hold in f32.
+template <typename T> using SummedShare = Share<T, HELD * sizeof(T) / sizeof(f32)>;
+
 // One team's sums over its rows, for each column. `row` is null if they are not wanted.
 template <typename T> struct ColumnSums {
   using Sums = Packet<f32, Packet<T>::LANES>;
@@ -58,7 +61,7 @@ template <typename T> struct ColumnSums {
     }
   }
 
-  INLINE void finish(const Share<T> &share) const {
+  INLINE void finish(const SummedShare<T> &share) const {
     if (row) share.for_each_held([&](Slot slot) { held[slot.held].store(row + slot.column, slot.left); });
   }
 };
@@ -72,7 +75,7 @@ INLINE void backward(Teams teams, Norm norm, Rows<T> input, const T *weight, Row
   ColumnSums<T> of_bias{bias_sums ? bias_sums + team * teams.width : nullptr};
 
   ROLLED for (u64 first = 0; first < teams.rows; first += team_count) {
-    const Share<T> share(teams, first + team);
+    const SummedShare<T> share(teams, first + team);
     const Held<T> x(input, share), grad(upstream, share);
     const Standard<T> standard(norm, share, x);
     f32 along = 0, total = 0;
@@ -98,8 +101,8 @@ INLINE void backward(Teams teams, Norm norm, Rows<T> input, const T *weight, Row
       });
     });
   }
-  of_weight.finish(Share<T>(teams));
-  of_bias.finish(Share<T>(teams));
+  of_weight.finish(SummedShare<T>(teams));
+  of_bias.finish(SummedShare<T>(teams));
 }
 
 #define NORM(T)                                                                                                 \

@@ -34,8 +34,9 @@ struct Slot {
   u64 column, left;
 };
 
-// A thread's share of one row. Past the last row it is empty, but still joins in reductions.
-template <typename T> struct Share {
+// A thread's share of one row, of which it holds KEPT packets. Past the last row it is empty, but still
+// joins in reductions.
+template <typename T, u32 KEPT = HELD> struct Share {
   static constexpr u32 LANES = Packet<T>::LANES;
   u32 size;
   u64 row, width;
@@ -51,21 +52,31 @@ template <typename T> struct Share {
   INLINE f32 max(f32 value) const { return team_max(value, size); }
 
   template <typename Body> INLINE void for_each_held(Body body) const {
-    UNROLL for (u32 slot = 0; slot < HELD; slot++)
+    UNROLL for (u32 slot = 0; slot < KEPT; slot++)
       if (column(slot) < width) body(Slot{slot, column(slot), width - column(slot)});
   }
 
   template <typename Body> INLINE void for_each(Body body) const {
     for_each_held(body);
-    ROLLED for (u64 at = column(HELD); at < width; at += size * LANES) body(Slot{HELD, at, width - at});
+    ROLLED for (u64 at = column(KEPT); at < width; at += size * LANES) body(Slot{HELD, at, width - at});
   }
 };
 
 // Calls `body` on each lane of a packet that lies within the row.
 template <typename T, typename Body> INLINE void for_each_lane(Slot slot, Body body) {
-  const u32 present = min(slot.left, u64(Packet<T>::LANES));
-  UNROLL for (u32 lane = 0; lane < Packet<T>::LANES; lane++)
-    if (lane < present) body(lane);
+  if (slot.left >= Packet<T>::LANES) {
+    UNROLL for (u32 lane = 0; lane < Packet<T>::LANES; lane++) body(lane);
+    return;
+  }
+  UNROLL for (u32 lane = 0; lane < Packet<T>::LANES - 1; lane++)
+    if (lane < u32(slot.left)) body(lane);
+}
+
+// `__expf` spends three more instructions on results below 2^-126, which are zero here.
+INLINE f32 quick_exp(f32 x) {
+  f32 power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.44269504f));
+  return power;
 }
 
 // Writes `value(lane)` to each lane of a slot of `row`.
@@ -84,7 +95,7 @@ template <typename T> struct Held {
   const T *row;
   Packet<T> packets[HELD];
 
-  INLINE Held(const Rows<T> &rows, const Share<T> &share) : row(rows.row(share.row)) {
+  template <u32 KEPT> INLINE Held(const Rows<T> &rows, const Share<T, KEPT> &share) : row(rows.row(share.row)) {
     share.for_each_held([&](Slot slot) { packets[slot.held] = read(row, slot); });
   }
 

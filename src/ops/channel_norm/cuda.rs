@@ -19,6 +19,8 @@ unsafe impl DeviceRepr for Sets {}
 #[repr(C)]
 struct Scales([CUdeviceptr; 4]);
 
+const _: () = assert!(size_of::<Sets>() == 48 && size_of::<Scales>() == 32);
+
 // SAFETY: as above.
 unsafe impl DeviceRepr for Scales {}
 

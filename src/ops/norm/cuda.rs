@@ -64,7 +64,8 @@ pub(super) fn backward<T: Float>(
 ) -> Result<Partial> {
     let grad_x = gpu::room_if::<T>(wanted[0], device, x.elem_count())?;
     let x = x.gpu_rows::<T>()?;
-    let teams = x.teams();
+    // `SummedShare` in `norm.cu`.
+    let teams = gpu::Teams::new::<f32>(x.layout.count(), x.layout.width);
     let (grid, team_count) = teams.grid_within(BACKWARD_THREADS);
     let rows = team_count.min(teams.rows);
     let room = |wanted| gpu::room_if::<f32>(wanted, device, rows * teams.width);
