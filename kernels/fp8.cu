@@ -1,32 +1,8 @@
 // Casts to and from narrow formats. src/fp8/cast/loops.rs gives the same bits on the CPU.
-#include "fp8_codec.cuh"
+//
+// These take any dtype, tiling and alignment. fp8_aligned.cu has quicker ones for the usual cases.
+#include "fp8_cast.cuh"
 #include "fp8_tiling.cuh"
-#include "philox.cuh"
-
-constexpr u64 STOCHASTIC_STREAM = ~u64(0);
-
-// `Recipe` in src/fp8/cast/mod.rs.
-struct Recipe {
-  enum Direction : u32 { Nearest, TowardZero, Stochastic };
-  u64 seed;
-  Direction direction;
-  Codec codec;
-  ScaleRule rule;
-};
-
-// `Tally` in src/fp8/report.rs.
-struct Tally {
-  f64 signal, noise;
-  u64 max_error, saturated, zeroed;
-};
-
-// Those that are not wanted are null. `values` may be the input itself.
-template <typename T> struct Outputs {
-  T *values;
-  u8 *codes;
-  f32 *scale_inv, *tensor_scale;
-  Tally *tally;
-};
 
 template <typename T> INLINE f32 scaled(T x, f32 scale) { return widen(x) * scale; }
 template <typename T> INLINE u32 magnitude(T x) { return to_bits(widen(x)) & ~SIGN; }
@@ -94,14 +70,14 @@ template <typename T, u32 RUN> INLINE void encode(const Scaled<T, RUN> &x, Nativ
   memcpy(codes, pairs, SHARE);
 }
 
-template <typename T> INLINE void decode(const u8 (&codes)[SHARE], Native format, f32 scale_inv, T (&values)[SHARE]) {
+INLINE void decode(const u8 (&codes)[SHARE], Native format, f32 (&decoded)[SHARE]) {
   u16 pairs[SHARE / 2];
   memcpy(pairs, codes, SHARE);
 #pragma unroll
   for (u32 i = 0; i < SHARE / 2; i++) {
     const float2 pair = format.decode(pairs[i]);
-    values[2 * i] = narrow<T>(pair.x * scale_inv);
-    values[2 * i + 1] = narrow<T>(pair.y * scale_inv);
+    decoded[2 * i] = pair.x;
+    decoded[2 * i + 1] = pair.y;
   }
 }
 
@@ -109,17 +85,17 @@ template <typename T> INLINE void decode(const u8 (&codes)[SHARE], Native format
 template <typename T> INLINE void emulate(CAST_PARAMETERS(T)) {
   const Scaled<T, Packet<T>::LANES> x(teams, recipe.rule, input, out, known);
   const Codec &codec = recipe.codec;
-  T values[SHARE];
+  Packet<f32, SHARE> decoded;
   const bool is_done = if_native(codec, [&](Native format) {
     u8 codes[SHARE];
     encode(x, format, codes);
-    decode(codes, format, x.scales.inverse, values);
+    decode(codes, format, decoded.lane);
   });
   if (!is_done) {
 #pragma unroll
-    for (u32 i = 0; i < SHARE; i++) values[i] = narrow<T>(codec.value(codec.nearest(x[i])) * x.scales.inverse);
+    for (u32 i = 0; i < SHARE; i++) decoded.lane[i] = codec.value(codec.nearest(x[i]));
   }
-  x.share.store(out.values, values);
+  x.share.store(out.values, scale_back<T>(codec, decoded, x.scales.inverse).lane);
 }
 
 // Codes, rounded to nearest.
@@ -166,38 +142,45 @@ INLINE void add_to(Tally *total, Tally part) {
   if (part.zeroed) atomicAdd(&total->zeroed, part.zeroed);
 }
 
-// Any output with any rounding. The two kernels above need fewer registers and instructions.
-template <typename T> INLINE void cast(CAST_PARAMETERS(T)) {
-  constexpr u32 RUN = Packet<T>::LANES;
-  const Scaled<T, RUN> x(teams, recipe.rule, input, out, known);
+// Calls `use` on each element, rounded as the recipe says.
+template <typename T, u32 RUN, typename Use> INLINE void round_each(const Scaled<T, RUN> &x, const Recipe &recipe, Use use) {
   const Codec &codec = recipe.codec;
-  T values[SHARE];
-  u8 codes[SHARE];
   u32 words[RUN] = {};
-  Tally tally = {};
 #pragma unroll
   for (u32 i = 0; i < SHARE; i++) {
     const bool is_random = recipe.direction == Recipe::Stochastic;
     if (is_random && i % RUN == 0) random_words(recipe.seed, x.share.start[i / RUN], words);
-    const Rounded rounded = recipe.direction == Recipe::Nearest
-                                ? codec.nearest(x[i])
-                                : codec.directed(x[i], is_random ? threshold(words[i % RUN]) : 1.0f);
-    values[i] = narrow<T>(codec.value(rounded) * x.scales.inverse);
-    codes[i] = codec.code(rounded);
-    tally.saturated += fabsf(x[i]) >= codec.overflows_from;
+    use(i, is_random                              ? codec.stochastic(x[i], words[i % RUN])
+           : recipe.direction == Recipe::Nearest ? codec.nearest(x[i])
+                                                 : codec.toward_zero(x[i]));
   }
-  if (out.values) x.share.store(out.values, values);
-  if (out.codes) x.share.store(out.codes, codes);
-  if (!out.tally) return;
+}
+
+// Codes or values with any rounding. The two kernels above need fewer instructions.
+template <typename T> INLINE void cast(CAST_PARAMETERS(T)) {
+  const Scaled<T, Packet<T>::LANES> x(teams, recipe.rule, input, out, known);
+  u8 codes[SHARE];
+  round_each(x, recipe, [&](u32 i, Rounded rounded) { codes[i] = recipe.codec.code(rounded); });
+  if (out.codes) return x.share.store(out.codes, codes);
+  T values[SHARE];
 #pragma unroll
-  for (u32 i = 0; i < SHARE; i++) {
-    const f64 before = exact(x.x[i]), after = x.share.has(i) ? exact(values[i]) : 0.0;
+  for (u32 i = 0; i < SHARE; i++) values[i] = scale_back<T>(recipe.codec.decode(codes[i]), x.scales.inverse);
+  x.share.store(out.values, values);
+}
+
+template <typename T> INLINE void report(CAST_PARAMETERS(T)) {
+  const Scaled<T, Packet<T>::LANES> x(teams, recipe.rule, input, out, known);
+  Tally tally = {};
+  round_each(x, recipe, [&](u32 i, Rounded rounded) {
+    const T value = scale_back<T>(recipe.codec.value(rounded), x.scales.inverse);
+    const f64 before = exact(x.x[i]), after = x.share.has(i) ? exact(value) : 0.0;
     const f64 error = before == after ? 0.0 : after - before;
     tally.signal += before * before;
     tally.noise += error * error;
     tally.max_error = max(tally.max_error, u64(__double_as_longlong(error)) << 1 >> 1);
+    tally.saturated += fabsf(x[i]) >= recipe.codec.overflows_from || (fabs(after) == LARGEST<T> && error != 0.0);
     tally.zeroed += after == 0.0 && before != 0.0;
-  }
+  });
   add_to(out.tally, tally);
 }
 
@@ -208,12 +191,12 @@ INLINE void dequantize(const Teams &teams, const Codec &codec, const u8 *input, 
   const f32 inverse = scale_inv[share.block];
   u8 codes[SHARE];
   share.load(input, codes);
-  T values[SHARE];
-  if (!if_native(codec, [&](Native format) { decode(codes, format, inverse, values); })) {
+  Packet<f32, SHARE> decoded;
+  if (!if_native(codec, [&](Native format) { decode(codes, format, decoded.lane); })) {
 #pragma unroll
-    for (u32 i = 0; i < SHARE; i++) values[i] = narrow<T>(codec.decode(codes[i]) * inverse);
+    for (u32 i = 0; i < SHARE; i++) decoded.lane[i] = codec.decode(codes[i]);
   }
-  share.store(output, values);
+  share.store(output, scale_back<T>(codec, decoded, inverse).lane);
 }
 
 #define TEAM_KERNEL KERNEL __launch_bounds__(MAX_THREADS)
@@ -223,6 +206,7 @@ INLINE void dequantize(const Teams &teams, const Codec &codec, const u8 *input, 
   CAST_KERNEL(emulate, T)                                                                                       \
   CAST_KERNEL(quantize, T)                                                                                      \
   CAST_KERNEL(cast, T)                                                                                          \
+  CAST_KERNEL(report, T)                                                                                        \
   TEAM_KERNEL fp8_amax_##T(const Teams teams, const T *input, u32 *amax) { measure(teams, input, amax); }       \
   TEAM_KERNEL fp8_dequantize_##T(const Teams teams, const Codec codec, const u8 *codes, const f32 *scale_inv,   \
                                  T *values) {                                                                   \

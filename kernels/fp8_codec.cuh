@@ -7,6 +7,7 @@
 
 constexpr u32 SIGN = 0x80000000;
 constexpr u32 EXPONENT = 0x7F800000;
+constexpr u32 MANTISSA = 0x007FFFFF;
 constexpr u32 MANTISSA_BITS = 23;
 
 INLINE u32 to_bits(f32 value) { return __float_as_uint(value); }
@@ -42,12 +43,18 @@ struct Codec {
     return {input, clamped, binade, offset, clamped + offset};
   }
 
-  INLINE Rounded directed(f32 input, f32 threshold) const {
+  // These two have the bits of `Codec::directed`, from instructions that round one way.
+  INLINE Rounded toward_zero(f32 input) const {
     Rounded r = nearest(input);
-    const u32 below = to_bits(r.sum) - (r.sum - r.offset > r.clamped);
-    const f32 excess = r.clamped - (from_bits(below) - r.offset);
-    const f32 spacing = from_bits(r.binade - ((MANTISSA_BITS - shift) << MANTISSA_BITS));
-    r.sum = from_bits(below + (excess > threshold * spacing));
+    r.sum = __fadd_rz(r.clamped, r.offset);
+    return r;
+  }
+
+  INLINE Rounded stochastic(f32 input, u32 word) const {
+    Rounded r = nearest(input);
+    // The offset is 2^23 spacings, and the word's top 24 bits are a share of one.
+    const f32 lowered = __fmaf_ru(-f32(word >> 8), r.offset * 0x1p-47f, r.clamped);
+    r.sum = __fadd_ru(fmaxf(lowered, 0.0f), r.offset);
     return r;
   }
 
@@ -74,6 +81,18 @@ struct Codec {
   }
 };
 
+static_assert(sizeof(Codec) == 44);
+
+template <typename T> constexpr f32 LARGEST = 0x1.fffffep127f;
+template <> constexpr f32 LARGEST<bf16> = 0x1.fep127f;
+template <> constexpr f32 LARGEST<f16> = 65504.0f;
+
+template <typename T> INLINE T scale_back(f32 value, f32 inverse) {
+  const f32 product = value * inverse;
+  const bool is_near = fabsf(0.5f * value * inverse) < 0.75f * LARGEST<T>;
+  return narrow<T>(is_near && fabsf(product) > LARGEST<T> ? copysignf(LARGEST<T>, product) : product);
+}
+
 // A format that the GPU converts by itself, two values at a time: to nearest even, saturating.
 struct Native {
   __nv_fp8_interpretation_t format;
@@ -91,8 +110,6 @@ template <typename Body> INLINE bool if_native(const Codec &codec, Body body) {
 #endif
   return false;
 }
-
-INLINE f32 threshold(u32 word) { return f32(word >> 8) * 0x1p-24f; }
 
 struct Scales {
   f32 scale;
@@ -132,12 +149,24 @@ struct ScaleRule {
       const u32 up = min((ratio + (1 << MANTISSA_BITS) - 1) & EXPONENT, MAX_MX_SCALE);
       return mx(ratio <= MIN_MX_SCALE ? 0 : up, amax);
     }
+    return fixed_or_amax(amax);
+  }
+
+  INLINE Scales fixed_or_amax(f32 amax) const {
     f32 scale = bound;
     if (kind == Amax) {
       scale = from_bits(to_bits(fminf(max / amax, bound)) & mask);
       scale = isfinite(amax) ? scale : not_a_number();
     }
     return {scale, 1.0f / scale};
+  }
+
+  // For both MX kinds, where amax has a short mantissa: `amax / max` could not round onto a power of two.
+  INLINE Scales mx_of_bf16(f32 amax) const {
+    const bool rounds_up = kind == MxRceil;
+    const u32 top = (to_bits(max) & EXPONENT) - to_bits(1.0f), carry = rounds_up ? ~to_bits(max) & MANTISSA : 0;
+    const u32 exponent = ::max((to_bits(amax) + carry) & EXPONENT, top) - top;
+    return mx(rounds_up && isinf(amax) ? MAX_MX_SCALE : exponent, amax);
   }
 
   static INLINE Scales mx(u32 exponent, f32 amax) {

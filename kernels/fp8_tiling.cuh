@@ -60,6 +60,8 @@ struct Teams {
   }
 };
 
+static_assert(sizeof(Teams) == 88);
+
 // This thread's part of its block, in runs of RUN elements.
 template <u32 RUN> struct Share {
   static constexpr u32 RUNS = SHARE / RUN;

@@ -2,8 +2,12 @@
 //!
 //! Everything here is branch-free `f32` and integer arithmetic, so loops over it vectorise.
 
+use candle_core::DType;
+use half::{bf16, f16};
+
 use super::format::{Format, Specials};
 use super::quantizer::Overflow;
+use crate::dispatch::Float;
 
 pub(super) const SIGN: u32 = 0x8000_0000;
 pub(super) const EXPONENT: u32 = 0x7F80_0000;
@@ -32,6 +36,8 @@ pub(crate) struct Codec {
     nan_code: u32,
     sign_code: u32,
 }
+
+const _: () = assert!(size_of::<Codec>() == 44);
 
 /// A rounded magnitude, held as its sum with a power of two so large that the `f32` values
 /// near the sum are spaced as the format's are near the magnitude.
@@ -85,8 +91,25 @@ impl Codec {
         self.limit == self.max && self.zero.is_sign_negative()
     }
 
+    /// The format, if the codec [is plain](Self::is_plain). No two such have the same largest value.
+    #[cfg(feature = "cuda")]
+    pub(super) fn plain_format(&self) -> Option<Format> {
+        let is_this = |format: &Format| format.codec().is_plain() && format.max_value() == self.max;
+        Format::ALL
+            .iter()
+            .copied()
+            .find(is_this)
+            .filter(|_| self.is_plain())
+    }
+
     pub(super) fn has_nan(&self) -> bool {
         self.nan_value.is_nan()
+    }
+
+    /// Whether [`scale_back`] is a plain product for every code.
+    #[inline(always)]
+    pub(super) fn stays_in_range<T: Float>(&self, inverse: f32) -> bool {
+        self.max * inverse.abs() <= largest::<T>()
     }
 
     /// Rounds to nearest, ties to even: the addition does it.
@@ -194,6 +217,31 @@ impl Codec {
 #[inline(always)]
 fn with_sign(magnitude: f32, sign: u32) -> f32 {
     f32::from_bits(magnitude.to_bits() | sign)
+}
+
+/// The largest value of `T` that an `f32` holds.
+#[inline(always)]
+pub(super) fn largest<T: Float>() -> f32 {
+    match T::DTYPE {
+        DType::F16 => f16::MAX.widen(),
+        DType::BF16 => bf16::MAX.widen(),
+        _ => f32::MAX,
+    }
+}
+
+/// A code's value times its block's inverse scale.
+///
+/// Rounding can carry a finite value a step past the largest of `T`, and it then becomes that largest.
+/// From one and a half times as much it is infinite, as the infinity of an MX block must stay.
+#[inline(always)]
+pub(super) fn scale_back<T: Float>(value: f32, inverse: f32) -> T {
+    let (product, largest) = (value * inverse, largest::<T>());
+    let is_near = (0.5 * value * inverse).abs() < 0.75 * largest;
+    T::narrow(if is_near & (product.abs() > largest) {
+        largest.copysign(product)
+    } else {
+        product
+    })
 }
 
 /// A random word as a threshold for [`Codec::directed`], uniform in [0, 1).

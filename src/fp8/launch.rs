@@ -24,6 +24,8 @@ pub(super) struct Teams {
     log2_size: usize,
 }
 
+const _: () = assert!(size_of::<Teams>() == 88);
+
 // SAFETY: it is `repr(C)` and plain data.
 unsafe impl DeviceRepr for Teams {}
 // SAFETY: as above.

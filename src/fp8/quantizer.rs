@@ -134,6 +134,16 @@ impl Quantizer {
         Ok(cast::quantize(self, x)?)
     }
 
+    /// The [`packed_codes`](Quantized::packed_codes) and [`scale_inv`](Quantized::scale_inv) of
+    /// [`quantize`](Self::quantize), for a product that reads FP4. On a GPU, MXFP4 and NVFP4 of
+    /// BF16 are packed as they are rounded.
+    ///
+    /// # Errors
+    /// As for [`emulate`](Self::emulate).
+    pub fn quantize_packed(&self, x: &Tensor) -> candle_core::Result<(Tensor, Tensor)> {
+        Ok(cast::quantize_packed(self, x)?)
+    }
+
     /// How far [`emulate`](Self::emulate) would move `x`. It stores no rounded tensor, and on a
     /// GPU it waits for the result.
     ///

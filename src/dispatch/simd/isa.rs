@@ -78,6 +78,18 @@ pub(crate) fn with_best_isa<R>(body: impl FnOnce() -> R) -> R {
     }
 }
 
+/// Hints that `len` values from `start` on will soon be read. The addresses need not be valid.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+pub(crate) fn prefetch<T>(start: *const T, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    for line in 0..(len * size_of::<T>()).div_ceil(64) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: every x86-64 CPU has the instruction, and it never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(start.wrapping_byte_add(64 * line).cast()) };
+    }
+}
+
 #[cfg(test)]
 pub(crate) mod testing {
     use super::Isa;

@@ -11,6 +11,6 @@ pub(crate) mod vector;
 pub(crate) use isa::Isa;
 #[cfg(test)]
 pub(crate) use isa::testing;
-pub(crate) use isa::{vectorised, with_best_isa};
+pub(crate) use isa::{prefetch, vectorised, with_best_isa};
 pub(crate) use parallel::{band, for_each_chunk, map, parallel_chunk, split, threads};
 pub(crate) use sink::{Sink, allocate, collect, collect_after, collect_rows, filled};

@@ -3,15 +3,17 @@
 //! A few neighbouring blocks, a *strip*, are measured and then rounded while they are still in
 //! the cache. Threads take whole strips where they can, and share one that is large.
 
-use std::mem::MaybeUninit;
+use std::mem::{self, MaybeUninit};
 use std::ops::Range;
-use std::sync::{Mutex, PoisonError};
 
 use candle_core::{CpuStorage, Layout, Storage};
+use parking_lot::Mutex;
 
 use super::Cast;
 use super::Parts;
-use super::loops::{self, BlockScales, Input, MAX_BLOCKS, TILE, Tile};
+use super::amax;
+use super::input::Input;
+use super::loops::{BlockScales, MAX_BLOCKS, TILE, Tile};
 use super::scale::Kind;
 use crate::Result;
 use crate::dispatch::{self, View, cpu_storage, simd};
@@ -69,11 +71,14 @@ fn scatter<T: Copy>(values: &[T], target: &mut [T], axes: &[(usize, usize)]) {
     }
 }
 
-/// The codes, the scales, and NVFP4's tensor scale.
-pub(super) fn parts<T: Input>(cast: &Cast, x: View) -> Result<Parts> {
+pub(super) fn parts<T: Input>(cast: &Cast, _may_pack: bool, x: View) -> Result<Parts> {
     let (codes, scale_inv, tensor_scale) = quantize(cast, &x.values::<T>()?)?;
-    let tensor_scale = tensor_scale.map(|scale| cpu_storage(vec![scale]));
-    Ok((cpu_storage(codes), cpu_storage(scale_inv), tensor_scale))
+    Ok(Parts {
+        codes: cpu_storage(codes),
+        are_packed: false,
+        scale_inv: cpu_storage(scale_inv),
+        tensor_scale: tensor_scale.map(|scale| cpu_storage(vec![scale])),
+    })
 }
 
 fn quantize<T: Input>(cast: &Cast, x: &[T]) -> Result<(Vec<u8>, Vec<f32>, Option<f32>)> {
@@ -92,7 +97,7 @@ fn quantize<T: Input>(cast: &Cast, x: &[T]) -> Result<(Vec<u8>, Vec<f32>, Option
 pub(super) fn measured<T: Input>(cast: &Cast, x: View) -> Result<Tally> {
     let tally = Mutex::default();
     run(cast, Work::Tally(&x.values::<T>()?, &tally), None);
-    Ok(tally.into_inner().unwrap_or_else(PoisonError::into_inner))
+    Ok(tally.into_inner())
 }
 
 /// Returns NVFP4's tensor scale.
@@ -114,16 +119,12 @@ fn run<T: Input>(cast: &Cast, work: Work<T>, scale_inv: Option<&mut [f32]>) -> O
         .measure(work.input(), &mut amax);
         recipe.rule.tensor_scale(f32::from_bits(amax[0]))
     });
-    Pass {
+    Rounder {
         cast,
         tensor_scale: tensor_scale.unwrap_or(1.0),
     }
-    .blocks(0..tiling.blocks, work, scale_inv);
+    .all(work, scale_inv);
     tensor_scale
-}
-
-fn is_worth_sharing(len: usize) -> bool {
-    simd::parallel_chunk(len, 1).is_some()
 }
 
 /// A range of the input, and where its results go.
@@ -152,21 +153,24 @@ impl<T> Work<'_, T> {
         }
     }
 
-    fn split_at(self, mid: usize) -> (Self, Self) {
+    /// Removes the first `len` elements, or all if there are fewer, and returns them.
+    fn take(&mut self, len: usize) -> Self {
+        fn front<'a, T>(slice: &mut &'a mut [T], len: usize) -> &'a mut [T] {
+            let (head, tail) = mem::take(slice).split_at_mut(len);
+            *slice = tail;
+            head
+        }
+        fn shared_front<'a, T>(slice: &mut &'a [T], len: usize) -> &'a [T] {
+            let (head, tail) = slice.split_at(len);
+            *slice = tail;
+            head
+        }
+        let len = len.min(self.input().len());
         match self {
-            Self::Values(x, out) => {
-                let (head, tail) = out.split_at_mut(mid);
-                (Self::Values(&x[..mid], head), Self::Values(&x[mid..], tail))
-            }
-            Self::InPlace(x) => {
-                let (head, tail) = x.split_at_mut(mid);
-                (Self::InPlace(head), Self::InPlace(tail))
-            }
-            Self::Codes(x, out) => {
-                let (head, tail) = out.split_at_mut(mid);
-                (Self::Codes(&x[..mid], head), Self::Codes(&x[mid..], tail))
-            }
-            Self::Tally(x, tally) => (Self::Tally(&x[..mid], tally), Self::Tally(&x[mid..], tally)),
+            Self::Values(x, out) => Self::Values(shared_front(x, len), front(out, len)),
+            Self::InPlace(x) => Self::InPlace(front(x, len)),
+            Self::Codes(x, out) => Self::Codes(shared_front(x, len), front(out, len)),
+            Self::Tally(x, tally) => Self::Tally(shared_front(x, len), tally),
         }
     }
 }
@@ -190,71 +194,85 @@ impl Strip {
         (self.rows - 1) * self.stride + self.cols
     }
 
-    /// Two halves, and the distance between their starts, if it is large enough for two threads.
-    fn halves(self) -> Option<(Self, Self, usize)> {
-        is_worth_sharing(self.rows * self.cols).then(|| {
-            let (mut first, mut second) = (self, self);
-            let distance = if self.rows > 1 {
-                first.rows /= 2;
-                second.rows -= first.rows;
-                first.rows * self.stride
-            } else {
-                first.cols = (self.cols / 2).next_multiple_of(TILE);
-                second.cols -= first.cols;
-                first.cols
-            };
-            second.start += distance;
-            (first, second, distance)
-        })
+    /// Pieces for several threads, if it is large enough, and the distance between their starts.
+    fn pieces(self) -> Option<(Vec<Self>, usize)> {
+        let len = self.rows * self.cols;
+        let chunk = simd::parallel_chunk(len, if self.rows > 1 { self.cols } else { TILE })?;
+        let (rows, cols, distance) = match self.rows {
+            1 => (1, chunk, chunk),
+            _ => (
+                chunk / self.cols,
+                self.cols,
+                chunk / self.cols * self.stride,
+            ),
+        };
+        let piece = |(index, elements): (usize, Range<usize>)| Self {
+            start: self.start + index * distance,
+            rows: rows.min(elements.len().div_ceil(cols)),
+            cols: cols.min(elements.len()),
+            ..self
+        };
+        let pieces = simd::split(0..len, chunk).enumerate().map(piece);
+        Some((pieces.collect(), distance))
     }
 
     /// Raises each block's entry of `amax`. `x` begins where the strip does.
     fn measure<T: Input>(self, x: &[T], amax: &mut [u32]) {
-        let Some((first, second, distance)) = self.halves() else {
+        let Some((pieces, _)) = self.pieces() else {
             for row in 0..self.rows {
-                loops::amax(&x[row * self.stride..][..self.cols], self.width, amax);
+                amax::raise(&x[row * self.stride..][..self.cols], self.width, amax);
             }
             return;
         };
-        let other = &mut [0; MAX_BLOCKS][..amax.len()];
-        join(
-            || first.measure(x, amax),
-            || second.measure(&x[distance..], other),
-        );
-        amax.iter_mut()
-            .zip(other)
-            .for_each(|(amax, other)| *amax = (*amax).max(*other));
+        let of_piece = |piece: Self| {
+            let mut amax = [0; MAX_BLOCKS];
+            piece.measure(&x[piece.start - self.start..], &mut amax);
+            amax
+        };
+        for part in simd::map(pieces, true, of_piece) {
+            for (amax, part) in amax.iter_mut().zip(part) {
+                *amax = part.max(*amax);
+            }
+        }
     }
 }
 
-struct Pass<'a> {
+/// What every block of a tensor is rounded by.
+struct Rounder<'a> {
     cast: &'a Cast,
     tensor_scale: f32,
 }
 
-impl Pass<'_> {
-    /// `blocks` cover one range of memory, to which `work` and `scale_inv` are cut.
-    fn blocks<T: Input>(&self, blocks: Range<usize>, work: Work<T>, scale_inv: Option<&mut [f32]>) {
+impl Rounder<'_> {
+    /// Gives each thread whole bands, unless they are so few that it is better to share each.
+    fn all<T: Input>(&self, mut work: Work<T>, mut scale_inv: Option<&mut [f32]>) {
         let tiling = &self.cast.tiling;
         let inseparable = if tiling.block_rows == 1 {
             1
         } else {
             tiling.blocks_per_band
         };
-        if blocks.len() == inseparable || !is_worth_sharing(work.input().len()) {
-            return self.strips(blocks, work, scale_inv);
-        }
-        let half = blocks.len() / inseparable / 2 * inseparable;
-        let mid = blocks.start + half;
-        let (head, tail) =
-            work.split_at(tiling.block(mid).start - tiling.block(blocks.start).start);
-        let (head_scales, tail_scales) = scale_inv.map(|all| all.split_at_mut(half)).unzip();
-        join(
-            || self.blocks(blocks.start..mid, head, head_scales),
-            || self.blocks(mid..blocks.end, tail, tail_scales),
-        );
+        let bands = tiling.blocks / inseparable;
+        let band_len = tiling.len.div_ceil(bands);
+        let is_shared = bands < 2 * simd::threads() && simd::parallel_chunk(band_len, 1).is_some();
+        let Some(chunk) = simd::parallel_chunk(tiling.len, band_len).filter(|_| !is_shared) else {
+            return self.strips(0..tiling.blocks, work, scale_inv);
+        };
+        let start = |block| match block < tiling.blocks {
+            true => tiling.block(block).start,
+            false => tiling.len,
+        };
+        let tasks = simd::split(0..tiling.blocks, chunk / band_len * inseparable).map(|blocks| {
+            let scale_inv = (scale_inv.as_mut()).and_then(|all| all.split_off_mut(..blocks.len()));
+            let work = work.take(start(blocks.end) - start(blocks.start));
+            (blocks, work, scale_inv)
+        });
+        simd::map(tasks, true, |(blocks, work, scale_inv)| {
+            self.strips(blocks, work, scale_inv);
+        });
     }
 
+    /// `blocks` cover one range of memory, to which `work` and `scale_inv` are cut.
     fn strips<T: Input>(
         &self,
         blocks: Range<usize>,
@@ -293,12 +311,9 @@ impl Pass<'_> {
 
     /// `work` begins where the strip does.
     fn round<T: Input>(&self, strip: Strip, scales: &BlockScales, mut work: Work<T>) {
-        if let Some((first, second, distance)) = strip.halves() {
-            let (head, tail) = work.split_at(distance);
-            join(
-                || self.round(first, scales, head),
-                || self.round(second, scales, tail),
-            );
+        if let Some((pieces, distance)) = strip.pieces() {
+            let tasks = pieces.into_iter().map(|piece| (piece, work.take(distance)));
+            simd::map(tasks, true, |(piece, work)| self.round(piece, scales, work));
             return;
         }
         for row in 0..strip.rows {
@@ -317,19 +332,10 @@ impl Pass<'_> {
                     Work::Codes(x, out) => tile.codes(x, out),
                     Work::Tally(x, total) => {
                         let tally = tile.tally(x);
-                        total
-                            .lock()
-                            .unwrap_or_else(PoisonError::into_inner)
-                            .merge(tally);
+                        total.lock().merge(tally);
                     }
                 }
             }
         }
     }
-}
-
-/// While this thread waits it may run the tasks of others, which must not see its scopes.
-fn join(first: impl FnOnce() + Send, second: impl FnOnce() + Send) {
-    let _hidden = crate::dispatch::unscoped();
-    rayon::join(first, second);
 }

@@ -1,19 +1,17 @@
 //! The CPU's inner loops, each over part of one row.
 //!
-//! MX and NVFP4 blocks are so short that their loops get a constant length. `black_box(())`
-//! emits nothing, but stops the compiler from vectorising across such blocks, with gathers,
-//! rather than within them.
+//! Rounding goes in runs of a constant length. `black_box(())` emits nothing, but stops the compiler
+//! from vectorising across runs, with gathers, rather than within them.
 
 use std::hint::black_box;
 use std::mem::MaybeUninit;
 
-use half::{bf16, f16};
-
+use super::input::Input;
 use super::scale::{Kind, ScaleRule, Scales};
 use super::{Direction, Recipe, STREAM};
 use crate::dispatch::Float;
-use crate::dispatch::simd::vectorised;
-use crate::fp8::codec::{self, Codec, SIGN};
+use crate::dispatch::simd::{prefetch, vectorised};
+use crate::fp8::codec::{self, Codec, scale_back};
 use crate::fp8::report::Tally;
 use crate::fp8::scaling::{MX_BLOCK, NVFP4_BLOCK};
 use crate::random::philox;
@@ -22,89 +20,6 @@ use crate::random::philox;
 pub(super) const TILE: usize = 2048;
 /// The most blocks in a tile.
 pub(super) const MAX_BLOCKS: usize = TILE / NVFP4_BLOCK;
-
-/// A dtype that can be quantised.
-pub(super) trait Input: Float {
-    /// `self * scale`, in a form that rounds to a narrow format as the product does.
-    #[inline(always)]
-    fn scaled(self, scale: f32) -> f32 {
-        self.widen() * scale
-    }
-
-    /// The bits of the largest magnitude, as an `f32`. As integers, these put NaN above every
-    /// number.
-    fn amax(block: &[Self]) -> u32;
-
-    #[inline(always)]
-    fn exact(self) -> f64 {
-        self.widen().into()
-    }
-}
-
-impl Input for f32 {
-    #[inline(always)]
-    fn amax(block: &[Self]) -> u32 {
-        block.iter().fold(0, |max, x| max.max(x.to_bits() & !SIGN))
-    }
-}
-
-macro_rules! half_input {
-    ($($type:ty),+) => {$(
-        impl Input for $type {
-            /// Compares in 16 bits, of which a vector holds twice as many.
-            #[inline(always)]
-            fn amax(block: &[Self]) -> u32 {
-                let max = block.iter().fold(0, |max, x| max.max(x.to_bits() & 0x7FFF));
-                Self::from_bits(max).widen().to_bits()
-            }
-        }
-    )+};
-}
-half_input!(f16, bf16);
-
-impl Input for f64 {
-    /// Rounds to odd: an inexact result gets its last bit set, so it is never taken for a tie.
-    #[inline(always)]
-    fn scaled(self, scale: f32) -> f32 {
-        let product = self * f64::from(scale);
-        let nearest = product as f32;
-        let truncated = nearest.to_bits() - u32::from(f64::from(nearest).abs() > product.abs());
-        f32::from_bits(truncated | u32::from(f64::from(nearest) != product))
-    }
-
-    #[inline(always)]
-    fn amax(block: &[Self]) -> u32 {
-        let max = block.iter().fold(0, |max, x| max.max(x.abs().to_bits()));
-        Self::from_bits(max).scaled(1.0).to_bits() & !SIGN
-    }
-
-    #[inline(always)]
-    fn exact(self) -> f64 {
-        self
-    }
-}
-
-/// Raises `amax[i]` to the [`Input::amax`] of the `i`th run of `width` elements.
-pub(super) fn amax<T: Input>(x: &[T], width: usize, amax: &mut [u32]) {
-    #[inline(always)]
-    fn whole_blocks<T: Input>(x: &[T], width: usize, amax: &mut [u32]) {
-        for (block, amax) in x.chunks_exact(width).zip(amax) {
-            black_box(());
-            *amax = T::amax(block).max(*amax);
-        }
-    }
-    vectorised!({
-        match width {
-            MX_BLOCK => whole_blocks(x, MX_BLOCK, amax),
-            NVFP4_BLOCK => whole_blocks(x, NVFP4_BLOCK, amax),
-            _ => whole_blocks(x, width, amax),
-        }
-        let (whole, short) = (x.len() / width, x.len() % width);
-        if short > 0 {
-            whole_blocks(&x[x.len() - short..], short, &mut amax[whole..]);
-        }
-    })
-}
 
 /// The scales of a strip's blocks.
 pub(super) struct BlockScales {
@@ -137,6 +52,12 @@ impl BlockScales {
         }
     }
 
+    /// Whether the first `blocks` can give no value past the largest of `T`.
+    fn stay_in_range<T: Float>(&self, blocks: usize, codec: &Codec) -> bool {
+        let fits = |all, &inverse| all & codec.stays_in_range::<T>(inverse);
+        vectorised!(self.inverse[..blocks].iter().fold(true, fits))
+    }
+
     #[inline(always)]
     fn get(&self, block: usize) -> Scales {
         (self.scale[block], self.inverse[block])
@@ -164,16 +85,20 @@ impl Tile<'_> {
         } = *self.recipe;
         // Scales that come from the data are NaN wherever an element is.
         let keeps_nan = codec.has_nan() || rule.kind != Kind::Fixed;
+        let blocks = x.len().div_ceil(self.width);
         if direction != Direction::Nearest {
             self.map_directed(
                 x,
                 out,
                 #[inline(always)]
                 move |x, threshold, (scale, inverse)| {
-                    T::narrow(codec.value(codec.directed(x.scaled(scale), threshold)) * inverse)
+                    scale_back(
+                        codec.value(codec.directed(x.scaled(scale), threshold)),
+                        inverse,
+                    )
                 },
             );
-        } else if codec.is_plain() && keeps_nan {
+        } else if codec.is_plain() && keeps_nan && self.scales.stay_in_range::<T>(blocks, &codec) {
             self.map(
                 x,
                 out,
@@ -183,15 +108,14 @@ impl Tile<'_> {
                 },
             );
         } else {
-            vectorised!(self.map_from(
-                0,
+            self.map(
                 x,
                 out,
                 #[inline(always)]
                 move |x, (scale, inverse)| {
-                    T::narrow(codec.value(codec.nearest(x.scaled(scale))) * inverse)
-                }
-            ));
+                    scale_back(codec.value(codec.nearest(x.scaled(scale))), inverse)
+                },
+            );
         }
     }
 
@@ -229,7 +153,8 @@ impl Tile<'_> {
         let mut tally = Tally::default();
         for ((inputs, outputs), &scale) in blocks.zip(&self.scales.scale) {
             for (x, y) in inputs.iter().zip(outputs) {
-                let saturated = x.scaled(scale).abs() >= self.recipe.codec.overflows_from;
+                let saturated = x.scaled(scale).abs() >= self.recipe.codec.overflows_from
+                    || y.widen().abs() == codec::largest::<T>() && x.exact() != y.exact();
                 tally.add(x.exact(), y.exact(), saturated);
             }
         }
@@ -249,60 +174,38 @@ impl Tile<'_> {
         out: &mut [MaybeUninit<O>],
         f: impl Fn(T, Scales) -> O + Copy,
     ) {
-        vectorised!({
-            let done = match self.width {
-                MX_BLOCK => self.map_whole::<T, O, MX_BLOCK>(x, out, f),
-                NVFP4_BLOCK => self.map_whole::<T, O, NVFP4_BLOCK>(x, out, f),
-                _ => 0,
-            };
-            self.map_from(done, x, out, f);
+        vectorised!(match self.width {
+            NVFP4_BLOCK => self.map_short::<T, O, NVFP4_BLOCK>(x, out, f),
+            MX_BLOCK => self.map_short::<T, O, MX_BLOCK>(x, out, f),
+            width => {
+                for (block, (x, out)) in x.chunks(width).zip(out.chunks_mut(width)).enumerate() {
+                    let scales = self.scales.get(block);
+                    map_runs::<T, O, 64>(
+                        x,
+                        out,
+                        #[inline(always)]
+                        |_| scales,
+                        f,
+                    );
+                }
+            }
         })
     }
 
-    /// Maps the whole blocks, and returns their number.
     #[inline(always)]
-    fn map_whole<T: Copy, O, const WIDTH: usize>(
+    fn map_short<T: Copy, O, const WIDTH: usize>(
         &self,
-        x: &[T],
-        out: &mut [MaybeUninit<O>],
-        f: impl Fn(T, Scales) -> O,
-    ) -> usize {
-        let blocks = x
-            .as_chunks::<WIDTH>()
-            .0
-            .iter()
-            .zip(out.as_chunks_mut::<WIDTH>().0);
-        // Copying a block shows the compiler that the writes cannot change it.
-        for (block, (&x, out)) in blocks.enumerate() {
-            let scales = self.scales.get(block);
-            for lane in 0..WIDTH {
-                out[lane].write(f(x[lane], scales));
-            }
-            black_box(());
-        }
-        x.len() / WIDTH
-    }
-
-    /// Maps the blocks from number `first` on.
-    #[inline(always)]
-    fn map_from<T: Copy, O>(
-        &self,
-        first: usize,
         x: &[T],
         out: &mut [MaybeUninit<O>],
         f: impl Fn(T, Scales) -> O,
     ) {
-        let (x, out) = (&x[first * self.width..], &mut out[first * self.width..]);
-        for (block, (x, out)) in x
-            .chunks(self.width)
-            .zip(out.chunks_mut(self.width))
-            .enumerate()
-        {
-            let scales = self.scales.get(first + block);
-            for (&x, out) in x.iter().zip(out) {
-                out.write(f(x, scales));
-            }
-        }
+        map_runs::<T, O, WIDTH>(
+            x,
+            out,
+            #[inline(always)]
+            |run| self.scales.get(run),
+            f,
+        );
     }
 
     /// As [`Self::map`], with each element's threshold for [`Codec::directed`].
@@ -313,13 +216,12 @@ impl Tile<'_> {
         f: impl Fn(T, f32, Scales) -> O + Copy,
     ) {
         if self.recipe.direction == Direction::TowardZero {
-            return vectorised!(self.map_from(
-                0,
+            return self.map(
                 x,
                 out,
                 #[inline(always)]
-                move |x, scales| { f(x, 1.0, scales) }
-            ));
+                move |x, scales| f(x, 1.0, scales),
+            );
         }
         // Element `i` of the tensor takes word `i` of the stream, and a Philox block has four.
         let skipped = self.start % 4;
@@ -343,5 +245,29 @@ impl Tile<'_> {
                 out.write(f(x, codec::threshold(word), scales));
             }
         }
+    }
+}
+
+/// Maps runs of `RUN` elements, of which the last may be short, each with its own scales.
+#[inline(always)]
+fn map_runs<T: Copy, O, const RUN: usize>(
+    x: &[T],
+    out: &mut [MaybeUninit<O>],
+    scales: impl Fn(usize) -> Scales,
+    f: impl Fn(T, Scales) -> O,
+) {
+    let ((runs, rest), (out, out_rest)) = (x.as_chunks::<RUN>(), out.as_chunks_mut::<RUN>());
+    for (index, (run, out)) in runs.iter().zip(out).enumerate() {
+        // Measuring the next tile would otherwise wait for memory, with nothing else to do.
+        prefetch(run.as_ptr().wrapping_add(TILE), RUN);
+        // The copy shows the compiler that the writes cannot change the run.
+        let (run, scales) = (*run, scales(index));
+        for lane in 0..RUN {
+            out[lane].write(f(run[lane], scales));
+        }
+        black_box(());
+    }
+    for (&x, out) in rest.iter().zip(out_rest) {
+        out.write(f(x, scales(runs.len())));
     }
 }

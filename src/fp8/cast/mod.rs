@@ -1,9 +1,11 @@
 //! One pass that finds the scales and rounds, and the three ops that differ in what they keep of
 //! it: the values, the codes and scales, or the error.
 
+mod amax;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod input;
 mod loops;
 mod scale;
 #[cfg(test)]
@@ -12,11 +14,12 @@ mod tests;
 use candle_core::{DeviceLocation, Storage, Tensor};
 
 use super::codec::Codec;
+use super::pack::{pack, packed_dims};
 use super::report::Tally;
 use super::tiling::Tiling;
 use super::{Overflow, Quantized, Quantizer, Rounding};
 use crate::dispatch::{self, Backward, Gradients, Op, Target, kernel, tensor_from, with_float};
-use crate::runtime::outside_capture;
+use crate::runtime::{outside_capture, refuse_in_capture};
 use crate::{Error, Result};
 use scale::{Kind, ScaleRule};
 
@@ -40,6 +43,8 @@ struct Recipe {
     codec: Codec,
     rule: ScaleRule,
 }
+
+const _: () = assert!(size_of::<Recipe>() == 120);
 
 /// A recipe, and the blocks of the tensor that it is for.
 #[derive(Clone, Copy)]
@@ -71,7 +76,13 @@ impl Cast {
         let (direction, seed) = match rounding {
             Rounding::NearestEven => (Direction::Nearest, 0),
             Rounding::TowardZero => (Direction::TowardZero, 0),
-            Rounding::Stochastic { seed } => (Direction::Stochastic, seed),
+            Rounding::Stochastic { seed } => {
+                // Every replay would have this seed, and their errors would add up.
+                if x.device().is_cuda() {
+                    refuse_in_capture("stochastic rounding")?;
+                }
+                (Direction::Stochastic, seed)
+            }
         };
         let recipe = Recipe {
             seed,
@@ -142,19 +153,43 @@ impl Op for Emulate {
     }
 }
 
-/// The codes, the inverse scales, and NVFP4's scale for the whole tensor.
-type Parts = (Storage, Storage, Option<Storage>);
+/// What quantising makes.
+struct Parts {
+    codes: Storage,
+    are_packed: bool,
+    scale_inv: Storage,
+    /// NVFP4's upper level.
+    tensor_scale: Option<Storage>,
+}
+
+fn parts(quantizer: &Quantizer, x: &Tensor, may_pack: bool) -> Result<Parts> {
+    let cast = Cast::new(quantizer, x, x.dims())?;
+    kernel!("fp8::quantize", with_float, parts(&cast, may_pack; x))
+}
 
 pub(super) fn quantize(quantizer: &Quantizer, x: &Tensor) -> Result<Quantized> {
-    let cast = Cast::new(quantizer, x, x.dims())?;
-    let (codes, scale_inv, tensor_scale) = kernel!("fp8::quantize", with_float, parts(&cast; x))?;
+    let parts = parts(quantizer, x, false)?;
     Ok(Quantized {
         format: quantizer.format,
         scaling: quantizer.scaling,
-        codes: tensor_from(codes, x.shape()),
-        scale_inv: tensor_from(scale_inv, quantizer.scaling.scale_dims(x.dims())),
-        tensor_scale: tensor_scale.map(|scale| tensor_from(scale, ())),
+        codes: tensor_from(parts.codes, x.shape()),
+        scale_inv: tensor_from(parts.scale_inv, quantizer.scaling.scale_dims(x.dims())),
+        tensor_scale: parts.tensor_scale.map(|scale| tensor_from(scale, ())),
     })
+}
+
+/// The codes as a checkpoint stores them, and the inverse scales.
+pub(super) fn quantize_packed(quantizer: &Quantizer, x: &Tensor) -> Result<(Tensor, Tensor)> {
+    let parts = parts(quantizer, x, true)?;
+    let codes = match (parts.are_packed, quantizer.format.is_packed()) {
+        (true, _) => tensor_from(parts.codes, packed_dims(x.dims())),
+        (false, true) => pack(&tensor_from(parts.codes, x.shape()))?,
+        (false, false) => tensor_from(parts.codes, x.shape()),
+    };
+    Ok((
+        codes,
+        tensor_from(parts.scale_inv, quantizer.scaling.scale_dims(x.dims())),
+    ))
 }
 
 pub(super) fn measure(quantizer: &Quantizer, x: &Tensor) -> Result<Tally> {

@@ -6,7 +6,7 @@ use crate::Result;
 use crate::dispatch::simd::{self, Sink, vectorised};
 use crate::dispatch::{Float, View, cpu_storage};
 use crate::fp8::Quantized;
-use crate::fp8::codec::Codec;
+use crate::fp8::codec::{Codec, scale_back};
 use crate::fp8::tiling::Tiling;
 
 pub(super) fn dequantize<T: Float>(
@@ -43,10 +43,14 @@ fn decode_row<T: Float>(
 ) {
     let (first, rest) = codes.split_at(first_width.min(codes.len()));
     for (block, &scale_inv) in std::iter::once(first).chain(rest.chunks(width)).zip(scales) {
-        sink.map(
-            block,
-            #[inline(always)]
-            |code| T::narrow(codec.decode(code) * scale_inv),
-        );
+        if codec.stays_in_range::<T>(scale_inv) {
+            sink.map(
+                block,
+                #[inline(always)]
+                |code| T::narrow(codec.decode(code) * scale_inv),
+            );
+        } else {
+            sink.map(block, |code| scale_back(codec.decode(code), scale_inv));
+        }
     }
 }

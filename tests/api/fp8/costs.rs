@@ -55,6 +55,11 @@ fn a_graph_replays_casts_with_fresh_scales() {
         let step = |refusals: &mut usize, inputs: &[Tensor]| {
             let report = E4M3.error_report(&inputs[0]);
             *refusals += usize::from(matches!(report, Err(Error::Capturing { .. })));
+            let random = E4M3
+                .rounding(Rounding::Stochastic { seed: 0 })
+                .emulate(&inputs[0]);
+            *refusals +=
+                usize::from(random.is_err_and(|error| error.to_string().contains("stochastic")));
             round_trips(&inputs[0])
         };
         // SAFETY: this process has no other work, and the step uses only its input.
@@ -66,7 +71,7 @@ fn a_graph_replays_casts_with_fresh_scales() {
             }
         }
         assert!(graph.is_captured());
-        assert_eq!(graph.into_state(), 1);
+        assert_eq!(graph.into_state(), 2);
         Ok(())
     });
 }

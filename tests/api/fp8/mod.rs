@@ -1,7 +1,9 @@
 //! `Quantizer`, `Quantized` and `fpemu`.
 
+mod aligned;
 mod cases;
 mod costs;
+mod limits;
 mod properties;
 mod reference;
 

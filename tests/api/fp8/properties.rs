@@ -83,12 +83,15 @@ fn random_view(rng: &mut StdRng, device: &Device) -> Result<Tensor> {
 }
 
 /// Holds every op on `x` to the codes and scales of a contiguous copy on the CPU.
-fn assert_paths_agree(quantizer: Quantizer, x: &Tensor) -> Result<()> {
+pub fn assert_paths_agree(quantizer: Quantizer, x: &Tensor) -> Result<()> {
     println!("{quantizer:?} on {:?} {:?}", x.dtype(), x.layout());
     let copy = x.to_device(&Device::Cpu)?.force_contiguous()?;
     let (expected, quantized) = (quantizer.quantize(&copy)?, quantizer.quantize(x)?);
     assert_same(quantized.codes(), expected.codes());
     assert_same(quantized.scale_inv(), expected.scale_inv());
+    let (packed, scale_inv) = quantizer.quantize_packed(x)?;
+    assert_same(&packed, &expected.packed_codes()?);
+    assert_same(&scale_inv, expected.scale_inv());
     let rounded = expected.dequantize(x.dtype())?;
     assert_same(&quantized.dequantize(x.dtype())?, &rounded);
     assert_same(&quantizer.emulate(x)?, &rounded);

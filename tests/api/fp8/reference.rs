@@ -173,12 +173,28 @@ fn mx_gives_torchaos_codes(device: &Device) -> Result<()> {
                 let quantized = quantizer.quantize(&x)?;
                 assert_same_codes(&quantized, expected("codes"));
                 assert_same(quantized.scale_inv(), &e8m0(expected("scale"))?);
-                assert_same(&quantized.dequantize(x.dtype())?, expected("dequantised"));
-                assert_same(&quantizer.emulate(&x)?, expected("dequantised"));
+                let rounded = finite_where(&file["input"], expected("dequantised"))?;
+                assert_same(&quantized.dequantize(x.dtype())?, &rounded);
+                assert_same(&quantizer.emulate(&x)?, &rounded);
             }
         }
     }
     Ok(())
+}
+
+/// torchao lets a finite input round up to 2^128, which is infinite. We saturate.
+fn finite_where(input: &Tensor, rounded: &Tensor) -> Result<Tensor> {
+    let saturated = |(x, y): (f32, f32)| match x.is_finite() {
+        true => y.clamp(f32::MIN, f32::MAX),
+        false => y,
+    };
+    let values = super::floats(input)
+        .into_iter()
+        .zip(super::floats(rounded))
+        .map(saturated);
+    Ok(Tensor::from_iter(values, &Device::Cpu)?
+        .reshape(rounded.shape())?
+        .to_dtype(rounded.dtype())?)
 }
 
 fn nvfp4_gives_torchaos_codes(device: &Device) -> Result<()> {

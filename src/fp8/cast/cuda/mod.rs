@@ -1,5 +1,7 @@
 //! The launches of a cast. Scales never leave the device.
 
+mod aligned;
+
 use candle_core::{CudaDevice, CudaStorage, Layout, Storage};
 use cudarc::driver::{CudaSlice, DevicePtr, DevicePtrMut, DeviceRepr};
 
@@ -13,6 +15,7 @@ use crate::fp8::launch::{MODULE, Teams};
 use crate::fp8::report::Tally;
 use crate::fp8::tiling::Tiling;
 use crate::runtime::{self, Grid};
+use aligned::{Output, Plan};
 
 // SAFETY: it is `repr(C)` and plain data.
 unsafe impl DeviceRepr for Recipe {}
@@ -27,6 +30,8 @@ struct Outputs {
     tensor_scale: u64,
     tally: u64,
 }
+
+const _: () = assert!(size_of::<Outputs>() == 40);
 
 // SAFETY: it is `repr(C)` and plain data.
 unsafe impl DeviceRepr for Outputs {}
@@ -100,39 +105,36 @@ fn scatter<T: Float>(
         .launch(Grid::threads(values.len()))
 }
 
-pub(super) fn parts<T: Float>(device: &CudaDevice, cast: &Cast, x: View) -> Result<Parts> {
+pub(super) fn parts<T: Float>(
+    device: &CudaDevice,
+    cast: &Cast,
+    may_pack: bool,
+    x: View,
+) -> Result<Parts> {
     let (stream, x) = (device.cuda_stream(), x.gpu_values::<T>()?);
+    let x = x.view();
+    let (x, _read) = x.device_ptr(&stream);
+    let packing = Plan::new(cast, T::DTYPE, x, Output::PackedCodes).filter(|_| may_pack);
     let two_levels = cast.recipe.rule.kind == Kind::Nvfp4 && cast.tiling.len > 0;
-    let mut parts = (
-        runtime::alloc(device, cast.tiling.len)?,
-        runtime::alloc(device, cast.tiling.blocks)?,
-        two_levels.then(|| runtime::alloc(device, 1)).transpose()?,
-    );
-    {
-        let x = x.view();
-        let (x, _read) = x.device_ptr(&stream);
-        let (codes, _written) = parts.0.device_ptr_mut(&stream);
-        let (scale_inv, _written) = parts.1.device_ptr_mut(&stream);
-        let upper = parts.2.as_mut().map(|scale| scale.device_ptr_mut(&stream));
-        let tensor_scale = upper.as_ref().map_or(0, |(address, _)| *address);
-        launch::<T>(
-            cast,
-            device,
-            x,
-            Outputs {
-                codes,
-                scale_inv,
-                tensor_scale,
-                ..Outputs::default()
-            },
-        )?;
+    let codes = runtime::alloc::<u8>(device, cast.tiling.len >> u32::from(packing.is_some()))?;
+    let scale_inv = runtime::alloc::<f32>(device, cast.tiling.blocks)?;
+    let tensor_scale = gpu::room_if::<f32>(two_levels, device, 1)?;
+    let outputs = Outputs {
+        codes: gpu::or_null(Some(&codes)),
+        scale_inv: gpu::or_null(Some(&scale_inv)),
+        tensor_scale: gpu::or_null(tensor_scale.as_ref()),
+        ..Outputs::default()
+    };
+    match &packing {
+        Some(plan) => plan.launch(cast, device, x, outputs)?,
+        None => launch::<T>(cast, device, x, outputs)?,
     }
-    let tensor_scale = parts.2.map(|scale| gpu::storage::<f32>(scale, device));
-    Ok((
-        gpu::storage::<u8>(parts.0, device),
-        gpu::storage::<f32>(parts.1, device),
-        tensor_scale,
-    ))
+    Ok(Parts {
+        codes: gpu::storage(codes, device),
+        are_packed: packing.is_some(),
+        scale_inv: gpu::storage(scale_inv, device),
+        tensor_scale: tensor_scale.map(|scale| gpu::storage(scale, device)),
+    })
 }
 
 pub(super) fn measured<T: Float>(device: &CudaDevice, cast: &Cast, x: View) -> Result<Tally> {
@@ -176,7 +178,16 @@ fn launch<T: Float>(cast: &Cast, device: &CudaDevice, x: u64, outputs: Outputs) 
     if tiling.len == 0 {
         return Ok(());
     }
+    let output = if outputs.values != 0 {
+        Output::Values
+    } else {
+        Output::Codes
+    };
+    if let Some(plan) = Plan::new(cast, T::DTYPE, x, output).filter(|_| outputs.tally == 0) {
+        return plan.launch(cast, device, x, outputs);
+    }
     let (kernel, teams) = match recipe.direction {
+        _ if outputs.tally != 0 => ("fp8_report", Teams::new::<T>(tiling)),
         Direction::Nearest if outputs.values != 0 => ("fp8_emulate", Teams::new::<T>(tiling)),
         Direction::Nearest if outputs.codes != 0 => ("fp8_quantize", Teams::new::<u8>(tiling)),
         _ => ("fp8_cast", Teams::new::<T>(tiling)),
@@ -194,11 +205,9 @@ fn launch<T: Float>(cast: &Cast, device: &CudaDevice, x: u64, outputs: Outputs) 
             .transpose()?,
     };
     let kernel = MODULE.kernel_for(device, kernel, T::DTYPE)?;
+    let known = gpu::or_null(amax.as_ref());
     let launch = kernel.arg(&teams).arg(&recipe).arg(&x).arg(&outputs);
-    match &amax {
-        Some(amax) => launch.arg(amax).launch(teams.grid()),
-        None => launch.arg(&0u64).launch(teams.grid()),
-    }
+    launch.arg(&known).launch(teams.grid())
 }
 
 fn amax<T: Float>(device: &CudaDevice, x: u64, tiling: Tiling) -> Result<CudaSlice<u32>> {
