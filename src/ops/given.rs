@@ -1,6 +1,6 @@
 //! A node of the graph whose values are known already, and whose backward pass is a closure.
 
-use candle_core::{Storage, Tensor};
+use candle_core::{Shape, Storage, Tensor};
 use parking_lot::Mutex;
 
 use crate::dispatch::{self, Backward, Gradients, Op};
@@ -14,7 +14,24 @@ pub(crate) fn given(
     inputs: &[&Tensor],
     backward: impl Fn(Backward<()>) -> Result<Gradients> + Send + Sync + 'static,
 ) -> Result<Tensor> {
-    let output = Mutex::new(Some(copied_storage(values)?));
+    given_storage(
+        name,
+        copied_storage(values)?,
+        values.shape(),
+        inputs,
+        backward,
+    )
+}
+
+/// The same for an output that is no tensor yet, and so need not be copied.
+pub(super) fn given_storage(
+    name: &'static str,
+    output: Storage,
+    shape: &Shape,
+    inputs: &[&Tensor],
+    backward: impl Fn(Backward<()>) -> Result<Gradients> + Send + Sync + 'static,
+) -> Result<Tensor> {
+    let output = Mutex::new(Some(output));
     dispatch::apply(
         Given {
             name,
@@ -22,7 +39,7 @@ pub(crate) fn given(
             backward,
         },
         inputs,
-        values.shape(),
+        shape,
     )
 }
 

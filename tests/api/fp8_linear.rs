@@ -239,3 +239,22 @@ fn only_the_wanted_gradients_are_computed() {
         Ok(())
     });
 }
+
+#[test]
+fn calls_in_a_recurrence_do_not_each_keep_the_weights_codes() {
+    Process::with_gpus(1).run(|| {
+        let (gpu, side, calls) = (accel::device(0)?, 256, 20);
+        let weight = variable(&uneven(0, &[side, side]), &gpu)?;
+        for (_, recipe) in RECIPES {
+            let layer = Fp8Linear::new(weight.clone(), None).recipe(recipe);
+            let mut state = layer.forward(&uneven(1, &[1, side]).to_device(&gpu)?)?;
+            let before = accel::cuda::memory_stats(0)?.allocated;
+            for _ in 0..calls {
+                state = layer.forward(&state)?;
+            }
+            let kept = accel::cuda::memory_stats(0)?.allocated - before;
+            assert!(kept < side * side, "{kept} bytes");
+        }
+        Ok(())
+    });
+}

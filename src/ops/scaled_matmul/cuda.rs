@@ -33,7 +33,7 @@ pub(crate) fn fp8_types(formats: [Format; 2]) -> Option<[cudaDataType; 2]> {
 }
 
 pub(super) fn path(product: &Product, device: &CudaDevice) -> Result<MatmulPath> {
-    Ok(match pose(product, device)? {
+    Ok(match as_problem(product, device)? {
         Ok(_) => MatmulPath::CublasLt,
         Err(reason) => MatmulPath::Dequantized(reason),
     })
@@ -44,7 +44,7 @@ pub(super) fn multiply(product: &Product, device: &CudaDevice) -> Result<CudaSto
     if product.shape.elem_count() == 0 {
         return Ok(CudaBackend::of(device).zeros_impl(&product.shape, dtype)?);
     }
-    if let Ok(problem) = pose(product, device)?
+    if let Ok(problem) = as_problem(product, device)?
         && let Some(result) =
             with_narrow_float!(dtype, OP, T => in_fp8::<T>(product, &problem, device))?
     {
@@ -56,7 +56,7 @@ pub(super) fn multiply(product: &Product, device: &CudaDevice) -> Result<CudaSto
 }
 
 /// The product as a problem that cuBLASLt has an algorithm for, or the reason that it is none.
-fn pose(product: &Product, device: &CudaDevice) -> Result<Result<Problem, Fallback>> {
+fn as_problem(product: &Product, device: &CudaDevice) -> Result<Result<Problem, Fallback>> {
     let Product { options, x, w, .. } = *product;
     if options.emulated {
         return Ok(Err(Fallback::Requested));

@@ -11,10 +11,12 @@ use candle_core::backend::BackendDevice;
 use candle_core::cpu_backend::CpuDevice;
 use candle_core::{CpuStorage, DType, Shape, Storage, Tensor};
 
-use crate::dispatch::simd;
-use crate::dispatch::{self, on_device};
+use crate::dispatch::{self, on_device, simd};
 use crate::error::{Error, Result};
 use crate::fp8::Quantized;
+use crate::ops::column_sums::column_sums;
+use crate::ops::given::given_storage;
+use crate::tensor::converted;
 #[cfg(feature = "cuda")]
 pub(crate) use cuda::fp8_types;
 use dequantized::Dequantized;
@@ -24,8 +26,8 @@ const OP: &str = "scaled matmul";
 
 /// `x · wᵀ + bias` for two [`Quantized`] operands, like `torch._scaled_mm`.
 ///
-/// `x` is `[..., k]` and `w` is `[n, k]`, as a linear layer stores it. The result is `[..., n]`,
-/// and has no gradient: [`Fp8Linear`](crate::nn::Fp8Linear) is the layer that trains.
+/// `x` is `[..., k]` and `w` is `[n, k]`, as a linear layer stores it. The result is `[..., n]`.
+/// The bias gets its gradient. Codes have none: [`Fp8Linear`](crate::nn::Fp8Linear) is the layer that trains.
 ///
 /// Any shapes, formats and scalings give the right product. Where the GPU can, it is one FP8 call
 /// to cuBLASLt; elsewhere the operands are dequantised to F32 first. [`path`](Self::path) says
@@ -69,7 +71,7 @@ impl ScaledMatmul {
 
     /// Adds `n` values to each row. They are rounded to the result's dtype first.
     pub fn bias<'a>(self, bias: impl Into<Option<&'a Tensor>>) -> Self {
-        let bias = bias.into().map(Tensor::detach);
+        let bias = bias.into().cloned();
         Self { bias, ..self }
     }
 
@@ -94,7 +96,16 @@ impl ScaledMatmul {
     /// not of a float dtype, or the device fails.
     pub fn forward(&self, x: &Quantized, w: &Quantized) -> candle_core::Result<Tensor> {
         let (storage, shape) = self.storage(x, w)?;
-        Ok(dispatch::tensor_from(storage, shape))
+        let Some(bias) = &self.bias else {
+            return Ok(dispatch::tensor_from(storage, shape));
+        };
+        if shape.elem_count() == 0 {
+            return dispatch::zeros_from(OP, &[bias], shape, self.dtype);
+        }
+        Ok(given_storage(OP, storage, &shape, &[bias], |pass| {
+            let sums = column_sums(pass.grad, DType::F32)?;
+            Ok(vec![Some(converted(&sums, pass.inputs[0].dtype())?)])
+        })?)
     }
 
     /// How [`forward`](Self::forward) computes this product. It asks cuBLASLt, but launches nothing.
@@ -190,7 +201,7 @@ impl<'a> Product<'a> {
     fn bias(&self) -> Result<Option<Tensor>> {
         let bias = self.options.bias.as_ref();
         Ok(bias
-            .map(|bias| bias.to_dtype(self.options.dtype))
+            .map(|bias| bias.detach().to_dtype(self.options.dtype))
             .transpose()?)
     }
 }

@@ -23,6 +23,7 @@ on_each_device!(
     an_f32_bias_keeps_its_precision,
     a_nan_spoils_only_its_row,
     empty_products,
+    the_bias_gets_its_gradient,
     the_path_names_its_reason,
     bad_arguments_are_refused,
 );
@@ -263,6 +264,23 @@ fn a_nan_spoils_only_its_row(device: &Device) -> Result<()> {
         "{y:?}"
     );
     assert_eq!(y[4..], [0.0; 2]);
+    Ok(())
+}
+
+fn the_bias_gets_its_gradient(device: &Device) -> Result<()> {
+    let e4m3 = Quantizer::new(Format::E4M3).scaling(Scaling::Tensor);
+    let codes = |dims: &[usize]| e4m3.quantize(&uneven(0, dims).to_device(device)?);
+    for (of_result, of_bias) in [
+        (DType::BF16, DType::F32),
+        (DType::F32, DType::F16),
+        (DType::F64, DType::F64),
+    ] {
+        let bias = candle_core::Var::zeros(16, of_bias, device)?;
+        let matmul = ScaledMatmul::new(of_result).bias(bias.as_tensor());
+        let y = matmul.forward(&codes(&[2, 3, 32])?, &codes(&[16, 32])?)?;
+        let gradients = (y * 2.0)?.backward()?;
+        assert_same(gradients.get(&bias).unwrap(), &(bias.ones_like()? * 12.0)?);
+    }
     Ok(())
 }
 
