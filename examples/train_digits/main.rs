@@ -63,6 +63,30 @@ enum Fp8 {
     E5m2,
 }
 
+/// A step with its optimiser, which a graph must own.
+enum Trainer<Step> {
+    Eager(AdamW, Step),
+    Replayed(Graph<AdamW, Step>),
+}
+
+impl<Step: FnMut(&mut AdamW, &[Tensor]) -> candle_core::Result<Vec<Tensor>>> Trainer<Step> {
+    fn optimiser(&mut self) -> &mut AdamW {
+        match self {
+            Self::Eager(optimiser, _) => optimiser,
+            Self::Replayed(graph) => graph.state_mut(),
+        }
+    }
+
+    /// Trains on some rows, and gives the loss.
+    fn step(&mut self, rows: Tensor) -> Result<Tensor> {
+        let outputs = match self {
+            Self::Eager(optimiser, step) => step(optimiser, &[rows])?,
+            Self::Replayed(graph) => graph.run(&[&rows])?,
+        };
+        Ok(outputs[0].detach())
+    }
+}
+
 fn accuracy(model: &dyn ModuleT, digits: &Digits) -> candle_core::Result<f32> {
     let guesses = model.forward_t(&digits.images, false)?.argmax(D::Minus1)?;
     guesses
@@ -111,9 +135,12 @@ fn main() -> Result<()> {
         optimiser.backward_step(&loss)?;
         Ok(vec![loss])
     };
-    // SAFETY: only this thread uses the device. The model, the data and the optimiser outlive the
-    // graph, and change only in place.
-    let mut graph = unsafe { Graph::capture(&device, optimiser, step) }?;
+    let mut trainer = match args.graph {
+        // SAFETY: only this thread uses the device. The model, the data and the optimiser outlive
+        // the graph, and change only in place.
+        true => Trainer::Replayed(unsafe { Graph::capture(&device, optimiser, step) }?),
+        false => Trainer::Eager(optimiser, step),
+    };
 
     let style = ProgressStyle::with_template("{bar:30} {pos}/{len} epochs, {eta} left")?;
     let progress = ProgressBar::new(args.epochs)
@@ -121,18 +148,15 @@ fn main() -> Result<()> {
         .with_position(first_epoch);
     let row_count = train.labels.elem_count();
     for epoch in first_epoch..args.epochs {
-        graph
-            .state_mut()
+        trainer
+            .optimiser()
             .set_learning_rate(0.01 / (1.0 + 0.2 * epoch as f64));
         let order = random::default_generator(&device)?.randperm(row_count, DType::U32, &device)?;
         let mut losses = Vec::new();
         // The last, short batch is left out: a graph has fixed shapes.
         for batch in 0..row_count / BATCH {
             let rows = order.narrow(0, batch * BATCH, BATCH)?;
-            losses.extend(match args.graph {
-                true => graph.run(&[&rows])?,
-                false => vec![step(graph.state_mut(), &[rows])?.remove(0).detach()],
-            });
+            losses.push(trainer.step(rows)?);
         }
         let total: f32 = losses
             .iter()
@@ -148,7 +172,7 @@ fn main() -> Result<()> {
         progress.inc(1);
 
         if let Some(path) = &args.checkpoint {
-            TrainingState::of(&variables, graph.state())?
+            TrainingState::of(&variables, trainer.optimiser())?
                 .with_generator("default", random::state(&device)?)
                 .with_counter("epochs", epoch + 1)
                 .save(path)?;
