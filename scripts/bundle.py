@@ -95,7 +95,7 @@ def main() -> None:
 
     executables = {
         "tests": processes.cargo_build(
-            {"lib", "test"}, "test", "--no-run", "--features=cuda", "--lib", "--test=*"
+            {"lib", "test"}, "test", "--no-run", "--features=cuda", "--lib", "--test=api"
         ),
         "examples": processes.cargo_build(
             {"example"}, "build", "--features=cuda", "--example=doctor"
