@@ -31,16 +31,23 @@ template <typename T> struct Outputs {
 };
 static_assert(sizeof(Outputs<f32>) == 40);
 
-template <typename T, u32 N> __device__ __noinline__ Packet<T, N> scale_back_large(Packet<f32, N> decoded, f32 inverse) {
+// Values as whole words, which the compiler would otherwise take apart where two paths meet.
+template <typename T, u32 N> using Words = Packet<u32, N * sizeof(T) / sizeof(u32)>;
+
+template <typename T, u32 N, typename Value> INLINE Words<T, N> words_of(Value value) {
   Packet<T, N> values;
-  UNROLL for (u32 i = 0; i < N; i++) values.lane[i] = scale_back<T>(decoded.lane[i], inverse);
-  return values;
+  UNROLL for (u32 i = 0; i < N; i++) values.lane[i] = value(i);
+  return reinterpret_cast<const Words<T, N> &>(values);
+}
+
+template <typename T, u32 N> __device__ __noinline__ Words<T, N> scale_back_large(Packet<f32, N> decoded, f32 inverse) {
+  return words_of<T, N>([&](u32 i) { return scale_back<T>(decoded.lane[i], inverse); });
 }
 
 // `scale_back` of each. Nearly every block is far from the end of T's range, and needs only a product.
 template <typename T, u32 N> INLINE Packet<T, N> scale_back(const Codec &codec, const Packet<f32, N> &decoded, f32 inverse) {
-  if (codec.max * fabsf(inverse) > LARGEST<T>) return scale_back_large<T, N>(decoded, inverse);
-  Packet<T, N> values;
-  UNROLL for (u32 i = 0; i < N; i++) values.lane[i] = narrow<T>(decoded.lane[i] * inverse);
-  return values;
+  const Words<T, N> words = codec.max * fabsf(inverse) > LARGEST<T>
+                                ? scale_back_large<T, N>(decoded, inverse)
+                                : words_of<T, N>([&](u32 i) { return narrow<T>(decoded.lane[i] * inverse); });
+  return reinterpret_cast<const Packet<T, N> &>(words);
 }
