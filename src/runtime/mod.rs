@@ -2,6 +2,7 @@
 //!
 //! Functions that take a `CudaDevice` work on that handle's stream, be it ours or a stock one.
 
+pub(crate) mod aborted;
 #[cfg(feature = "cuda")]
 mod cuda;
 #[cfg(not(feature = "cuda"))]

@@ -40,11 +40,11 @@ pub(crate) fn fault_address(device: &CudaDevice) -> Result<CUdeviceptr> {
 }
 
 /// The memory is never freed, since a graph may hold its address.
-fn map(device: &CudaDevice) -> Result<(&'static Fault, CUdeviceptr)> {
+pub(crate) fn map<T: Default + Sync>(device: &CudaDevice) -> Result<(&'static T, CUdeviceptr)> {
     let context = device.cuda_stream().context().clone();
     context.bind_to_thread().during("cuCtxSetCurrent")?;
     // SAFETY: the context is current, and the memory is initialised before it is read.
-    let host = unsafe { result::malloc_host(size_of::<Fault>(), sys::CU_MEMHOSTALLOC_DEVICEMAP) }
+    let host = unsafe { result::malloc_host(size_of::<T>(), sys::CU_MEMHOSTALLOC_DEVICEMAP) }
         .during("cuMemHostAlloc")?;
     let mut address = 0;
     // SAFETY: `host` was just allocated as mapped memory, and the result is a live local.
@@ -52,10 +52,10 @@ fn map(device: &CudaDevice) -> Result<(&'static Fault, CUdeviceptr)> {
         .during("cuMemHostGetDevicePointer")?;
     // The memory would go with the context.
     std::mem::forget(context);
-    let host = host.cast::<Fault>();
+    let host = host.cast::<T>();
     // SAFETY: the memory is page-aligned, large enough, and lives as long as the process.
     let fault = unsafe {
-        host.write(Fault::default());
+        host.write(T::default());
         &*host
     };
     Ok((fault, address))

@@ -10,7 +10,7 @@ mod order;
 
 pub(crate) use alloc::{Scratch, alloc, alloc_on};
 pub(crate) use capture::{Captured, Preparation, before_each_replay, reserve};
-pub(crate) use fault::{fault_address, report_fault};
+pub(crate) use fault::{fault_address, map as map_host_memory, report_fault};
 pub(crate) use gpu::{Gpu, open, ordinal, registered};
 pub(crate) use launch::{Grid, Module, module};
 pub(crate) use order::ordered;

@@ -230,6 +230,7 @@ impl OptimizerState {
     }
 
     pub(super) fn step(&mut self, gradients: &GradStore) -> Result<()> {
+        crate::runtime::aborted::refuse("an optimiser's step")?;
         self.rates.groups.iter().try_for_each(Rule::check)?;
         let found = self.gradients(gradients)?;
         let all = Vec::from_iter(found.iter().flat_map(|(_, gradients)| gradients).cloned());
