@@ -169,6 +169,7 @@ pub enum Error {
         /// The file.
         path: PathBuf,
         /// The system's error.
+        #[source]
         cause: std::io::Error,
     },
 
@@ -179,21 +180,44 @@ pub enum Error {
         reason: String,
     },
 
+    /// Another variant, to which a context or a path was added. [`root`](Self::root) gives that one.
+    #[error("{context}: {cause}")]
+    #[non_exhaustive]
+    Context {
+        /// What was added.
+        context: String,
+        /// The error itself.
+        cause: Box<Self>,
+    },
+
     /// One of candle's own errors.
     #[error(transparent)]
     Candle(Box<candle_core::Error>),
 }
 
 impl Error {
+    /// The error without any [`Context`](Self::Context) around it.
+    pub fn root(&self) -> &Self {
+        match self {
+            Self::Context { cause, .. } => cause.root(),
+            _ => self,
+        }
+    }
+
     /// Whether an allocation failed, be it ours or candle's.
     pub fn is_out_of_memory(&self) -> bool {
-        match self {
+        match self.root() {
             Self::OutOfMemory { .. } => true,
             Self::Library { message, .. } => {
                 message.ends_with("_OUT_OF_MEMORY") || message.ends_with("_ALLOC_FAILED")
             }
             _ => false,
         }
+    }
+
+    pub(crate) fn context(self, context: impl fmt::Display) -> Self {
+        let (context, cause) = (context.to_string(), Box::new(self));
+        Self::Context { context, cause }
     }
 
     pub(crate) fn argument(op: &'static str, reason: impl Into<String>) -> Self {
@@ -245,27 +269,27 @@ impl From<Error> for candle_core::Error {
 
 impl From<candle_core::Error> for Error {
     fn from(mut error: candle_core::Error) -> Self {
-        if let candle_core::Error::Cuda(cause) = innermost(&mut error) {
-            if let Some(ours) = cause.downcast_mut::<Self>() {
-                // `error` is dropped, so what takes its place is never seen.
-                return std::mem::replace(ours, Self::Capturing { op: "" });
-            }
-            if let Some(typed) = cuda::typed(&**cause) {
-                return typed;
-            }
-        }
-        Self::Candle(Box::new(error))
+        recover(&mut error).unwrap_or_else(|| Self::Candle(Box::new(error)))
     }
 }
 
-/// Looks past the backtraces, contexts and paths that candle wraps around an error.
-fn innermost(error: &mut candle_core::Error) -> &mut candle_core::Error {
-    use candle_core::Error::{Context, WithBacktrace, WithPath};
-    match error {
-        WithBacktrace { inner, .. } | Context { inner, .. } | WithPath { inner, .. } => {
-            innermost(inner)
+/// Takes a typed error out of `error`, with the contexts and paths that candle has wrapped it in.
+fn recover(error: &mut (dyn std::error::Error + Send + Sync + 'static)) -> Option<Error> {
+    use candle_core::Error::{Context, Cuda, WithBacktrace, WithPath, WrappedContext};
+    if let Some(ours) = error.downcast_mut() {
+        // `error` is dropped, so what takes its place is never seen.
+        return Some(std::mem::replace(ours, Error::Capturing { op: "" }));
+    }
+    match error.downcast_mut() {
+        Some(Cuda(cause)) => recover(&mut **cause),
+        Some(WithBacktrace { inner, .. }) => recover(&mut **inner),
+        Some(Context { inner, context }) => Some(recover(&mut **inner)?.context(context)),
+        Some(WithPath { inner, path }) => Some(recover(&mut **inner)?.context(path.display())),
+        Some(WrappedContext { wrapped, context }) => {
+            Some(recover(&mut **wrapped)?.context(context))
         }
-        _ => error,
+        Some(_) => None,
+        None => cuda::typed(error),
     }
 }
 
