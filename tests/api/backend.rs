@@ -114,7 +114,15 @@ fn the_host_running_out_of_memory_is_an_error() {
 fn errors_survive_candles_wrappers() {
     let ours = candle_core::Error::from(accel::device("tpu").unwrap_err());
     let wrapped = ours.context("loading").with_path("model.safetensors").bt();
-    assert!(matches!(wrapped.into(), Error::InvalidDevice { input, .. } if input == "tpu"));
+    let outer = candle_core::Context::context(Err::<(), _>(wrapped), "starting");
+    let error = Error::from(outer.unwrap_err());
+    assert!(matches!(error.root(), Error::InvalidDevice { input, .. } if input == "tpu"));
+    let words = ["starting: model.safetensors: loading: invalid device"];
+    assert_fails(Err::<(), _>(error), &words);
+    let full = accel::ones(1 << 60, DType::U8)
+        .unwrap_err()
+        .context("loading");
+    assert!(Error::from(full).is_out_of_memory());
 
     let candles = Tensor::new(1f32, &Device::Cpu)
         .unwrap()
