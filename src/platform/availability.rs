@@ -34,6 +34,12 @@ pub(crate) fn dtype_availability(ordinal: usize, dtype: DType) -> Result<()> {
     Usable::current()?.dtype(ordinal, dtype)
 }
 
+/// Says why this GPU cannot run the kernels that candle has only as machine code. Their launchers
+/// would not notice, and give memory that was never written.
+pub(crate) fn machine_code_availability(ordinal: usize) -> Result<()> {
+    Usable::current()?.machine_code(ordinal)
+}
+
 /// The visible GPUs, of which at least one can run the target.
 #[derive(Debug)]
 pub(super) struct Usable {
@@ -49,7 +55,12 @@ impl Usable {
         }
         fork::once(&OUTCOME, || {
             let build = Build::current().ok_or(Unavailable::NotCompiled)?;
-            Self::find(&build, &LibCuda, &Process, |name| load_library(name).err())
+            let usable = Self::find(&build, &LibCuda, &Process, |name| load_library(name).err())?;
+            #[cfg(feature = "cuda")]
+            if usable.lacks_machine_code() {
+                super::quantized::always_use_ptx();
+            }
+            Ok(usable)
         })
     }
 
@@ -100,6 +111,20 @@ impl Usable {
             Some(&gpu) if self.target.runs_on(gpu) => Ok(gpu),
             Some(_) => Err(self.wrong_target(ordinal).into()),
         }
+    }
+
+    pub(super) fn machine_code(&self, ordinal: usize) -> Result<()> {
+        match self.target.machine_code_runs_on(self.gpu(ordinal)?) {
+            true => Ok(()),
+            false => Err(self.wrong_target(ordinal).into()),
+        }
+    }
+
+    /// Whether some GPU runs only the PTX.
+    #[cfg(any(feature = "cuda", test))]
+    pub(super) fn lacks_machine_code(&self) -> bool {
+        (self.gpus.iter())
+            .any(|&gpu| self.target.runs_on(gpu) && !self.target.machine_code_runs_on(gpu))
     }
 
     pub(super) fn dtype(&self, ordinal: usize, dtype: DType) -> Result<()> {

@@ -53,6 +53,12 @@ impl Target {
             _ => gpu >= self.capability,
         }
     }
+
+    /// candle's fast GGUF products and its MoE kernels are not PTX but machine code, which runs only
+    /// within its generation.
+    pub(super) fn machine_code_runs_on(self, gpu: Capability) -> bool {
+        self.runs_on(gpu) && gpu.major == self.capability.major
+    }
 }
 
 impl fmt::Display for Target {

@@ -24,6 +24,8 @@ mod driver;
 mod fork;
 mod numbering;
 mod nvml;
+#[cfg(feature = "cuda")]
+pub(crate) mod quantized;
 mod source;
 #[cfg(test)]
 mod tests;
@@ -38,7 +40,9 @@ use crate::env::{Environment, Process};
 use crate::error::{Error, Result};
 use source::{Driver, Gpus, Nvml};
 
-pub(crate) use availability::{availability, dtype_availability, gpu_availability, usable_count};
+pub(crate) use availability::{
+    availability, dtype_availability, gpu_availability, machine_code_availability, usable_count,
+};
 pub(crate) use build::Build;
 pub(crate) use driver::DRIVER_LIBRARY;
 pub(crate) use fork::ensure_not_forked;

@@ -320,6 +320,21 @@ fn a_driver_older_than_the_toolkit_is_refused() {
 }
 
 #[test]
+fn machine_code_runs_only_within_its_generation() {
+    let l4 = gpu("L4", "GPU-4", 5, 89);
+    // The T4 runs nothing at all.
+    assert!(
+        !usable((12, 8), "80", &[A, l4, T4])
+            .unwrap()
+            .lacks_machine_code()
+    );
+    let mixed = usable((12, 8), "80", &[l4, H100]).unwrap();
+    assert!(mixed.lacks_machine_code() && mixed.gpu(1).is_ok() && mixed.machine_code(0).is_ok());
+    let message = mixed.machine_code(1).unwrap_err().to_string();
+    assert!(message.contains("CUDA_COMPUTE_CAP=90"), "{message}");
+}
+
+#[test]
 fn a_dtype_needs_both_the_gpu_and_the_target() {
     let reason = |target, ordinal, dtype| {
         let usable = usable((12, 8), target, &[T4, A, H100]).unwrap();
