@@ -1,7 +1,10 @@
 //! One report on the build and the machine.
 
+mod redact;
+
 use std::{env, fmt, fs};
 
+use self::redact::{with_short_uuids, without_home};
 use crate::device::default_location;
 use crate::env::{Environment, Process};
 use crate::error::{Bytes, Error, Location, Result, Unavailable};
@@ -39,7 +42,7 @@ pub fn doctor() -> DoctorReport {
     let availability = platform::availability();
     let (platform, build) = (platform::current(), Build::current());
     let warnings = platform.warnings();
-    DoctorReport {
+    let mut report = DoctorReport {
         cuda_is_available: availability.is_ok(),
         sections: vec![
             ("Summary", summary(&availability)),
@@ -53,10 +56,17 @@ pub fn doctor() -> DoctorReport {
             ("Warnings", or_none(warnings.iter().map(|text| row([text])))),
         ],
         warnings,
+    };
+    let home = env::home_dir();
+    let tables = report.sections.iter_mut().map(|(_, table)| table);
+    for cell in tables.flatten().flatten() {
+        *cell = with_short_uuids(&without_home(cell, home.as_deref()));
     }
+    report
 }
 
-/// What [`doctor`] found. Print it, or attach `to_string()` to a bug report.
+/// What [`doctor`] found. Print it, or attach `to_string()` to a bug report: it has `~` for the
+/// home folder, and only the start of each GPU's UUID.
 ///
 /// The text is for people, and its layout may change. Programs ask [`platform`] and
 /// [`cuda`](crate::cuda).

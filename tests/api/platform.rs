@@ -404,7 +404,9 @@ fn the_doctor_describes_the_machine_and_opens_nothing() {
     for nvml in ["1", "0"] {
         let process = machine(MIXED)
             .env(LIST, "1,0,9,\x1b[2J")
-            .env("LOCAL_RANK", "1");
+            .env("LOCAL_RANK", "1")
+            .env("HOME", "/home/made-up-user")
+            .env("NVIDIA_DRIVER_CAPABILITIES", "/home/made-up-user/sockets");
         process.env("GPUSIM_NVML", nvml).run(|| {
             let report = accel::doctor();
             let text = report.to_string();
@@ -444,6 +446,15 @@ fn the_doctor_describes_the_machine_and_opens_nothing() {
                 );
             }
             assert!(!text.contains('\x1b'));
+            let uuid = platform::current().uuid(0)?;
+            assert!(
+                text.contains(&uuid[..12]) && !text.contains(&uuid[..14]),
+                "{text}"
+            );
+            assert!(
+                text.contains("\"~/sockets\"") && !text.contains("made-up-user"),
+                "{text}"
+            );
             assert_eq!(report.warnings(), platform::current().warnings());
             assert_eq!(sim::count("contexts_created"), 0);
             Ok(())
