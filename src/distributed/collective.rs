@@ -1,8 +1,9 @@
 //! What each collective accepts and gives, whatever the size of the world.
 
 use candle_core::{DType, Shape, Tensor};
+use serde::{Deserialize, Serialize};
 
-use crate::dispatch::with_element;
+use crate::dispatch::{checked_len, with_element};
 use crate::error::{Error, Result};
 
 /// How the ranks' values are combined.
@@ -17,6 +18,27 @@ pub enum Reduction {
     Min,
     /// The greatest.
     Max,
+}
+
+/// What a rank tells the others before each call.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+pub(super) struct Announcement {
+    /// With all that the ranks must agree on.
+    pub(super) call: String,
+    /// Why this rank cannot make it.
+    pub(super) failure: Option<String>,
+    /// Numbers to be summed over the ranks.
+    pub(super) counts: Vec<u64>,
+}
+
+impl Announcement {
+    pub(super) fn of(call: String) -> Self {
+        Self {
+            call,
+            failure: None,
+            counts: Vec::new(),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -37,6 +59,23 @@ impl Collective {
             Self::ReduceScatter(_) => "reduce_scatter",
             Self::AllToAll => "all_to_all",
         }
+    }
+
+    /// Such as `all_reduce(F32 [2, 3], Sum)`.
+    pub(super) fn describe(self, input: &Tensor) -> String {
+        let setting = match self {
+            Self::AllReduce(reduction) | Self::ReduceScatter(reduction) => {
+                format!(", {reduction:?}")
+            }
+            Self::Broadcast { root } => format!(", root {root}"),
+            Self::AllGather | Self::AllToAll => String::new(),
+        };
+        format!(
+            "{}({:?} {:?}{setting})",
+            self.name(),
+            input.dtype(),
+            input.dims()
+        )
     }
 
     /// The shape of the result, if the input makes sense.
@@ -63,7 +102,9 @@ impl Collective {
                 return Err(Error::argument(op, reason));
             }
         }
-        Ok(dims.into())
+        let shape = dims.into();
+        checked_len(&shape, input.dtype())?;
+        Ok(shape)
     }
 }
 

@@ -1,26 +1,39 @@
 //! One rank's end of a world, and its collectives.
 
+use std::sync::Arc;
+
 use candle_core::{CudaDevice, DType, Device, Tensor};
 
-use super::collective::Collective;
+use super::collective::{Announcement, Collective};
 use super::cuda::Rank;
+use super::exchange::Exchange;
 use super::{Config, Reduction};
 use crate::device::{IntoDevice, detect_default_device, device};
+use crate::dispatch::{self, as_recorded};
 use crate::env::Process;
 use crate::error::{Error, Location, Result};
-use crate::{exec, platform, tensor};
+use crate::{exec, platform, runtime, tensor};
+
+const DEFAULT_BUCKET_SIZE: usize = 25 << 20;
 
 /// One rank's connection to the others.
 ///
 /// Every rank must make the same collective calls in the same order, with the same shapes and
-/// dtypes. A collective takes a tensor of any layout on this rank's GPU, and returns a new one
-/// with no gradient history. It is queued on the GPU's stream like any other op, so the host does
-/// not wait for it. A world of one returns a copy, on any device.
+/// dtypes. A collective takes a tensor of any layout on this rank's GPU, and returns a new one. The
+/// host waits until the other ranks have made the call too, but not for any GPU: the collective is
+/// queued on the stream like any other op. A world of one returns a copy, on any device.
+///
+/// Gradients flow back through a collective, and are those of the sum of all the ranks' losses. That
+/// takes a collective too, so if one rank's `backward` passes through it, every rank's must.
 ///
 /// # Failure
+/// If the ranks' calls differ, or one rank cannot make its call, all get an error and nothing is
+/// queued. The communicator stays usable, unless a rank has left.
+///
 /// A failed NCCL call, or a collective that outlasts [`Config::timeout`], aborts the communicator,
-/// and every later call is an error. The results of unfinished collectives are then undefined, so
-/// call [`synchronize`](Self::synchronize) before you save what depends on them.
+/// and every later call is an error. If collectives were unfinished, their results are NaN, or all
+/// bits set for integers. This crate's optimisers and saves then refuse, until the process makes a
+/// new communicator.
 #[derive(Debug)]
 pub struct Communicator {
     rank: usize,
@@ -28,7 +41,7 @@ pub struct Communicator {
     device: Device,
     pub(super) bucket_size: usize,
     /// `None` in a world of one.
-    nccl: Option<Rank>,
+    nccl: Option<Arc<Rank>>,
 }
 
 impl Communicator {
@@ -45,15 +58,19 @@ impl Communicator {
     ///
     /// # Errors
     /// With several ranks: if `spec` is not a GPU or NCCL is missing, and [`Error::Distributed`]
-    /// if a rank is late, repeated, or has another world size.
+    /// if a rank is late, repeated, of another job, or has another world size.
     pub fn new(config: &Config, spec: impl IntoDevice) -> Result<Self> {
         const OP: &str = "Communicator::new";
         config.validate(OP)?;
         let own = device(spec)?;
         let nccl = match config.world_size {
             1 => None,
-            _ => Some(Rank::of_process(config, &shared_handle(OP, &own)?)?),
+            _ => Some(Arc::new(Rank::of_process(
+                config,
+                &shared_handle(OP, &own)?,
+            )?)),
         };
+        runtime::aborted::forget();
         Ok(Self::assemble(config.rank, config.world_size, own, nccl))
     }
 
@@ -61,7 +78,8 @@ impl Communicator {
     /// of its own. The time limits come from the variables that [`Config::from_env`] reads.
     ///
     /// # Errors
-    /// If there is no device. With several: if they are not different GPUs, or NCCL is missing.
+    /// If there is no device. With several: if they are not different GPUs, or NCCL is missing
+    /// or older than 2.23.4.
     pub fn for_devices(specs: impl IntoIterator<Item: IntoDevice>) -> Result<Vec<Self>> {
         const OP: &str = "Communicator::for_devices";
         let devices = specs.into_iter().map(device).collect::<Result<Vec<_>>>()?;
@@ -77,17 +95,25 @@ impl Communicator {
                 Rank::of_threads(&config, &handles)?
             }
         }
-        .into_iter();
+        .into_iter()
+        .map(Arc::new);
+        runtime::aborted::forget();
         let assemble = |(rank, own)| Self::assemble(rank, size, own, ranks.next());
         Ok(devices.into_iter().enumerate().map(assemble).collect())
     }
 
-    fn assemble(rank: usize, world_size: usize, device: Device, nccl: Option<Rank>) -> Self {
+    /// Another handle to a rank, for a backward pass.
+    pub(super) fn of(nccl: Arc<Rank>) -> Self {
+        let (rank, world_size, device) = nccl.place();
+        Self::assemble(rank, world_size, device, Some(nccl))
+    }
+
+    fn assemble(rank: usize, world_size: usize, device: Device, nccl: Option<Arc<Rank>>) -> Self {
         Self {
             rank,
             world_size,
             device,
-            bucket_size: Self::DEFAULT_BUCKET_SIZE,
+            bucket_size: DEFAULT_BUCKET_SIZE,
             nccl,
         }
     }
@@ -162,8 +188,14 @@ impl Communicator {
         if self.nccl.is_none() {
             return Ok(self.device.synchronize()?);
         }
-        let token = tensor::zeros_on(&self.device, ().into(), DType::U8)?;
-        self.all_reduce(&token, Reduction::Max)?;
+        self.jointly("barrier", || {
+            let token = tensor::zeros_on(&self.device, ().into(), DType::U8)?;
+            self.run_for(
+                Some("barrier"),
+                Collective::AllReduce(Reduction::Max),
+                &token,
+            )
+        })?;
         self.synchronize()
     }
 
@@ -172,10 +204,41 @@ impl Communicator {
     /// # Errors
     /// Inside a graph capture, and on [failure](Self#failure).
     pub fn synchronize(&self) -> Result<()> {
-        self.nccl.as_ref().map_or(Ok(()), Rank::wait)
+        self.nccl.as_ref().map_or(Ok(()), |nccl| nccl.wait())
     }
 
     fn run(&self, collective: Collective, input: &Tensor) -> Result<Tensor> {
+        self.jointly(collective.name(), || self.run_for(None, collective, input))
+    }
+
+    /// Runs the steps of a call. If one fails on this rank alone, the others are told in its place.
+    pub(super) fn jointly<T>(&self, call: &str, steps: impl FnOnce() -> Result<T>) -> Result<T> {
+        steps().inspect_err(|cause| {
+            if !matches!(cause.root(), Error::Distributed { .. }) {
+                // This rank's own error says more than the verdict.
+                let _ = self.agree(Announcement {
+                    failure: Some(cause.to_string()),
+                    ..Announcement::of(call.into())
+                });
+            }
+        })
+    }
+
+    /// A step that only the hosts take. It gives the sums of the ranks' counts.
+    pub(super) fn agree(&self, own: Announcement) -> Result<Vec<u64>> {
+        match &self.nccl {
+            Some(nccl) => nccl.agree(own),
+            None => Ok(own.counts),
+        }
+    }
+
+    /// A step of [`jointly`](Self::jointly). `purpose` is the larger call that it is part of, if any.
+    pub(super) fn run_for(
+        &self,
+        purpose: Option<&str>,
+        collective: Collective,
+        input: &Tensor,
+    ) -> Result<Tensor> {
         let shape = collective.check(input, self.world_size)?;
         let Some(nccl) = &self.nccl else {
             return Ok(copy(input)?.reshape(shape)?);
@@ -186,7 +249,17 @@ impl Communicator {
             let reason = format!("rank {rank} is on {own}, but its tensor is on {given}");
             return Err(Error::argument(collective.name(), reason));
         }
-        nccl.run(collective, &contiguous(input)?, shape)
+        let call = collective.describe(input);
+        let exchange = Exchange {
+            rank: Arc::downgrade(nccl),
+            collective,
+            call: match purpose {
+                Some(purpose) => format!("{purpose} ({call})"),
+                None => call,
+            },
+            shape: shape.clone(),
+        };
+        dispatch::apply(exchange, &[input], shape)
     }
 }
 
@@ -224,13 +297,13 @@ fn ensure_distinct(op: &'static str, devices: &[Device]) -> Result<()> {
 pub(super) fn contiguous(tensor: &Tensor) -> Result<Tensor> {
     match tensor.is_contiguous() {
         true => Ok(tensor.detach()),
-        false => copy(tensor),
+        false => copy(&tensor.detach()),
     }
 }
 
 fn copy(tensor: &Tensor) -> Result<Tensor> {
     match tensor.device() {
-        Device::Metal(_) => Ok(tensor.detach().force_contiguous()?),
-        device => exec::copied(&tensor.detach(), device),
+        Device::Metal(_) => Ok(as_recorded(tensor).force_contiguous()?),
+        device => exec::copied(tensor, device),
     }
 }

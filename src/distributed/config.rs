@@ -1,5 +1,6 @@
 //! A process's place in a job, by hand or from a launcher's variables.
 
+use std::fmt;
 use std::net::Ipv6Addr;
 use std::num::{NonZeroU16, NonZeroUsize};
 use std::time::Duration;
@@ -11,6 +12,8 @@ use crate::error::{Error, Result};
 pub(super) const PORT_VARIABLE: &str = "CANDLE_RENDEZVOUS_PORT";
 pub(super) const STARTUP_TIMEOUT_VARIABLE: &str = "CANDLE_STARTUP_TIMEOUT";
 pub(super) const TIMEOUT_VARIABLE: &str = "CANDLE_COLLECTIVE_TIMEOUT";
+pub(super) const SECRET_VARIABLE: &str = "CANDLE_JOB_SECRET";
+const JOBS: [&str; 3] = [SECRET_VARIABLE, "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID"];
 const RANKS: [&str; 2] = ["RANK", "SLURM_PROCID"];
 const WORLD_SIZES: [&str; 3] = ["WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"];
 const NODE_LISTS: [&str; 3] = [
@@ -37,6 +40,17 @@ pub struct Config {
     pub(super) port: u16,
     pub(super) startup_timeout: Duration,
     pub(super) timeout: Duration,
+    pub(super) secret: Secret,
+}
+
+/// What the processes of one job share. It stays out of logs.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub(super) struct Secret(pub(super) String);
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("..")
+    }
 }
 
 /// A world of one.
@@ -56,6 +70,7 @@ impl Config {
             port: TORCHRUN_PORT + PORT_OFFSET,
             startup_timeout: Duration::from_secs(120),
             timeout: Duration::from_secs(600),
+            secret: Secret::default(),
         }
     }
 
@@ -67,6 +82,7 @@ impl Config {
     /// | world size | `WORLD_SIZE`, `SLURM_STEP_NUM_TASKS`, `SLURM_NTASKS` |
     /// | host | `MASTER_ADDR`, the first of SLURM's nodes |
     /// | port | `CANDLE_RENDEZVOUS_PORT`, `MASTER_PORT` plus 137, one made from `SLURM_JOB_ID` |
+    /// | [secret](Self::secret) | `CANDLE_JOB_SECRET`, `TORCHELASTIC_RUN_ID`, `SLURM_JOB_ID` |
     /// | time limits, in seconds | `CANDLE_STARTUP_TIMEOUT` and `CANDLE_COLLECTIVE_TIMEOUT` |
     ///
     /// # Errors
@@ -75,11 +91,19 @@ impl Config {
         Self::read(&Process)
     }
 
-    /// Rank 0's host name or IP address, and the very port on which it listens.
+    /// The host name or IP address at which rank 0 listens, and the very port.
     pub fn address(self, host: impl Into<String>, port: u16) -> Self {
         Self {
             host: host.into(),
             port,
+            ..self
+        }
+    }
+
+    /// A text that all ranks of the job share. Rank 0 turns away a process that has another.
+    pub fn secret(self, secret: impl Into<String>) -> Self {
+        Self {
+            secret: Secret(secret.into()),
             ..self
         }
     }
@@ -135,9 +159,15 @@ impl Config {
         let config = Self::new(rank, world_size).with_timeouts_from(env)?;
         Ok(match world_size {
             1 => config,
-            _ => config.address(host(env)?, port(env)?),
+            _ => config.address(host(env)?, port(env)?).secret(job(env)),
         })
     }
+}
+
+fn job(env: &impl Environment) -> String {
+    // Without a rendezvous id, torchrun calls every run "none".
+    let mut ids = JOBS.iter().filter_map(|name| env.get(name));
+    ids.find(|id| id != "none").unwrap_or_default()
 }
 
 /// The rank and the world size.
@@ -308,10 +338,27 @@ mod tests {
             ),
         ] {
             assert_eq!(
-                read(text).unwrap(),
+                read(text).unwrap().secret(""),
                 Config::new(rank, size).address(host, port),
                 "{text}"
             );
+        }
+    }
+
+    #[test]
+    fn a_job_is_known_by_its_secret_or_its_launchers_id() {
+        let place = "RANK=0;WORLD_SIZE=2;MASTER_ADDR=a;MASTER_PORT=1;SLURM_JOB_ID=7";
+        for (more, secret) in [
+            ("TORCHELASTIC_RUN_ID=none", "7"),
+            ("TORCHELASTIC_RUN_ID=run-1", "run-1"),
+            (
+                "TORCHELASTIC_RUN_ID=run-1;CANDLE_JOB_SECRET=made-up",
+                "made-up",
+            ),
+        ] {
+            let config = read(&format!("{place};{more}")).unwrap();
+            assert_eq!(config.secret.0, secret);
+            assert!(!format!("{config:?}").contains("made-up"));
         }
     }
 

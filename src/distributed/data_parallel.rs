@@ -1,31 +1,32 @@
 //! The two steps of data-parallel training: the same start, and the same gradients.
 
+use std::cmp::Reverse;
+use std::collections::HashMap;
+
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Tensor, Var};
 use candle_nn::VarMap;
 
-use super::collective::ensure_rank;
+use super::collective::{Announcement, Collective, ensure_rank};
 use super::communicator::contiguous;
 use super::{Communicator, Reduction};
 use crate::dispatch::sum_dtype;
 use crate::error::{Error, Result};
-use crate::exec::moved;
 use crate::nn::by_name;
 use crate::nn::statistics::{self, Wanted};
 use crate::ops::channel_norm::running;
-use crate::tensor::{converted, full_on, zeros_on};
+use crate::ops::gradients::overwrite;
+use crate::tensor::{converted, zeros_on};
 
+const AVERAGE: &str = "average_gradients";
 /// Each gradient starts at a multiple of this in its bucket, so kernels can read it in packets.
 const ALIGNMENT: usize = 16;
 /// candle's copies index with 32 bits.
 const MAX_BUCKET_SIZE: usize = 1 << 30;
 
 impl Communicator {
-    /// The bytes in a bucket of gradients, unless [`with_bucket_size`](Self::with_bucket_size)
-    /// changes it.
-    pub const DEFAULT_BUCKET_SIZE: usize = 25 << 20;
-
-    /// Sets how many bytes of gradients share one NCCL call, up to 1 GiB. All ranks must agree.
+    /// Sets how many bytes of gradients share one NCCL call, up to 1 GiB. The default is 25 MiB.
+    /// All ranks must agree.
     #[must_use]
     pub fn with_bucket_size(mut self, bytes: usize) -> Self {
         self.bucket_size = bytes.min(MAX_BUCKET_SIZE);
@@ -37,36 +38,55 @@ impl Communicator {
     /// # Errors
     /// [`Error::Distributed`] on every rank, with nothing changed, if the ranks differ in their
     /// variables' names, shapes or dtypes, or in their bucket size. Otherwise as
-    /// [`broadcast`](Self::broadcast).
+    /// [`broadcast`](Self::broadcast), and the error says so if some variables were set already.
     pub fn broadcast_vars(&self, vars: &VarMap, root: usize) -> Result<()> {
-        ensure_rank("broadcast_vars", root, self.world_size())?;
-        if self.world_size() == 1 {
-            return Ok(());
-        }
-        statistics::adopt(vars, Wanted::All)?;
-        let vars = by_name(vars);
-        self.ensure_agreement(&vars)?;
-        for (_, var) in &vars {
-            var.set(&self.broadcast(var, root)?)?;
-        }
-        self.synchronize()
+        const OP: &str = "broadcast_vars";
+        self.jointly(OP, || {
+            ensure_rank(OP, root, self.world_size())?;
+            if self.world_size() == 1 {
+                return Ok(());
+            }
+            statistics::adopt(vars, Wanted::All)?;
+            let mut vars = by_name(vars);
+            // If there is room for a copy of the largest, memory does not run out halfway.
+            vars.sort_by_key(|(_, var)| Reverse(var.elem_count() * var.dtype().size_in_bytes()));
+            let call = format!("{OP}({}, root {root})", self.outline(&vars));
+            self.agree(Announcement::of(call))?;
+            for (done, (_, var)) in vars.iter().enumerate() {
+                let set = || {
+                    let collective = Collective::Broadcast { root };
+                    let values = self.run_for(Some(OP), collective, &var.as_detached_tensor())?;
+                    Ok::<_, Error>(overwrite(var, &values)?)
+                };
+                // Keeping the old values until the end would take room for a second model.
+                set().map_err(|cause| match done {
+                    0 => cause,
+                    _ => cause.context(format!(
+                        "{OP} stopped after {done} of {} variables",
+                        vars.len()
+                    )),
+                })?;
+            }
+            self.synchronize()
+        })
     }
 
     /// Replaces each floating-point variable's gradient by its mean over the ranks.
     ///
-    /// A missing gradient counts as zero, so afterwards every such variable has one, also in a
-    /// world of one, unless none had. Running statistics get none, and become their own mean instead.
-    /// There is one NCCL call per bucket and one for the statistics, and the host waits for none of them.
+    /// A gradient that only some ranks have counts as zero on the others. A variable for which no rank
+    /// has one gets none, so optimisers leave it alone. Running statistics become their own mean.
+    /// There is one NCCL call per bucket and one for the statistics, and the host waits for no GPU.
     ///
     /// # Errors
-    /// If the variables are not all on one handle, or a gradient differs from its variable in shape
-    /// or dtype. Otherwise as [`all_reduce`](Self::all_reduce).
+    /// If the ranks differ in their variables or their bucket size, the variables are not all on one
+    /// handle, or a gradient differs from its variable in shape or dtype. Otherwise as
+    /// [`all_reduce`](Self::all_reduce). The gradients are then as they were.
     pub fn average_gradients(&self, vars: &VarMap, grads: &mut GradStore) -> Result<()> {
-        self.average(vars, grads, None)
+        self.jointly(AVERAGE, || self.average(vars, grads, None))
     }
 
     /// As [`average_gradients`](Self::average_gradients), where each rank's loss is a mean over its own number of
-    /// `rows`, or of tokens. The result is the gradient of the mean over them all. It takes one more call.
+    /// `rows`, or of tokens. The result is the gradient of the mean over them all.
     ///
     /// A rank without rows may skip its passes and give `GradStore::default()`: its gradients are ignored.
     ///
@@ -78,72 +98,85 @@ impl Communicator {
         grads: &mut GradStore,
         rows: usize,
     ) -> Result<()> {
-        if rows == 0 {
-            *grads = GradStore::default();
-        }
-        self.average(vars, grads, Some(rows))
+        self.jointly(AVERAGE, || {
+            if rows > 0 {
+                return self.average(vars, grads, Some(rows));
+            }
+            let mut means = GradStore::default();
+            self.average(vars, &mut means, Some(rows))?;
+            *grads = means;
+            Ok(())
+        })
     }
 
     fn average(&self, vars: &VarMap, grads: &mut GradStore, rows: Option<usize>) -> Result<()> {
         if self.world_size() > 1 {
             statistics::adopt(vars, Wanted::Changed)?;
         }
-        let (floats, ids) = (
-            by_name(vars)
-                .into_iter()
-                .filter(|(_, var)| var.dtype().is_float()),
-            statistics::ids(),
-        );
-        let (running, mut vars): (Vec<_>, Vec<_>) =
-            floats.partition(|(_, var)| ids.contains(&var.id()));
+        let (mut floats, ids) = (by_name(vars), statistics::ids());
+        floats.retain(|(_, var)| var.dtype().is_float());
+        let (running, mut vars): (Vec<_>, Vec<_>) = floats
+            .into_iter()
+            .partition(|(_, var)| ids.contains(&var.id()));
         ensure_packable(&vars, grads)?;
         if self.world_size() == 1 {
-            // With no gradient at all, zeros would only hide the mistake from the optimiser.
-            if vars.iter().any(|(_, var)| grads.get(var).is_some()) {
-                for (_, var) in &vars {
-                    grads.insert(var, gradient(var, grads)?);
-                }
-            }
             return Ok(());
         }
-        let share = rows.map(|rows| self.share_of(rows)).transpose()?;
         // Stable, so each dtype's variables stay in order of name.
         vars.sort_by_key(|(_, var)| var.dtype().as_str());
-        for bucket in Bucket::plan(vars.iter().map(|(_, var)| var), self.bucket_size) {
-            let mean = self.mean(&bucket.pack(grads)?, share.as_ref())?;
+
+        let held = vars.iter().map(|(_, var)| grads.get(var).is_some().into());
+        let mut sums = self.agree(Announcement {
+            counts: held.chain([rows.unwrap_or(0) as u64]).collect(),
+            ..Announcement::of(format!(
+                "{AVERAGE}{}({}, and {} running statistics{})",
+                if rows.is_some() { "_by_rows" } else { "" },
+                self.outline(&vars),
+                running.len(),
+                digest(&running),
+            ))
+        })?;
+        // If no rank has rows, they all count alike.
+        let total = sums.pop().filter(|&total| total > 0);
+        let share = rows
+            .zip(total)
+            .map(|(own, total)| own as f64 / total as f64);
+
+        let used = vars.iter().zip(sums).filter(|&(_, holders)| holders > 0);
+        let mut means = Vec::new();
+        for bucket in Bucket::plan(used.map(|((_, var), _)| var), self.bucket_size) {
+            let mean = self.mean(&bucket.pack(grads)?, share)?;
             for (var, start) in bucket.places {
-                grads.insert(
+                means.push((
                     var,
                     mean.narrow(0, start, var.elem_count())?
                         .reshape(var.shape())?,
-                );
+                ));
             }
         }
-        self.equalise(&running, share.as_ref())
+        self.equalise(&running, share)?;
+        for (var, mean) in means {
+            grads.insert(var, mean);
+        }
+        Ok(())
     }
 
-    /// This rank's part of all the rows. If no rank has any, the parts are equal.
-    fn share_of(&self, rows: usize) -> Result<Tensor> {
-        let own = full_on(self.device(), (rows as f32).max(1e-20), ().into())?;
-        Ok((&own / self.all_reduce(&own, Reduction::Sum)?)?)
-    }
-
-    /// Flattened.
-    fn mean(&self, values: &Tensor, share: Option<&Tensor>) -> Result<Tensor> {
-        let mean = match share.filter(|_| values.elem_count() > 0) {
+    /// Flattened. `share` is this rank's weight, unless all count alike.
+    fn mean(&self, values: &Tensor, share: Option<f64>) -> Result<Tensor> {
+        let values = values.detach();
+        let (part, reduction) = match share.filter(|_| values.elem_count() > 0) {
             Some(share) => {
-                let dtype = sum_dtype(values.dtype());
-                let part = converted(&values.detach(), dtype)?
-                    .broadcast_mul(&moved(share, values.device())?.to_dtype(dtype)?)?;
-                self.all_reduce(&converted(&part, values.dtype())?, Reduction::Sum)?
+                let part = (converted(&values, sum_dtype(values.dtype()))? * share)?;
+                (converted(&part, values.dtype())?, Reduction::Sum)
             }
-            None => self.all_reduce(values, Reduction::Mean)?,
+            None => (values, Reduction::Mean),
         };
+        let mean = self.run_for(Some(AVERAGE), Collective::AllReduce(reduction), &part)?;
         Ok(mean.flatten_all()?)
     }
 
     /// One of 16 bits travels as its F32 copy, and is rounded from that again.
-    fn equalise(&self, running: &[(String, Var)], share: Option<&Tensor>) -> Result<()> {
+    fn equalise(&self, running: &[(String, Var)], share: Option<f64>) -> Result<()> {
         let masters = statistics::masters();
         let pairs = Vec::from_iter(
             running
@@ -171,39 +204,43 @@ impl Communicator {
             .map(|var| converted(&var.as_detached_tensor(), dtype));
         let all = Tensor::cat(&parts.collect::<candle_core::Result<Vec<_>>>()?, 0)?;
         let (mean, mut start) = (self.mean(&all, share)?, 0);
+        let mut values = HashMap::new();
         for var in wide {
-            var.set(&converted(
-                &mean.narrow(0, start, var.elem_count())?,
-                var.dtype(),
-            )?)?;
+            let part = converted(&mean.narrow(0, start, var.elem_count())?, var.dtype())?;
+            values.insert(var.id(), (var, part));
             start += var.elem_count();
         }
         for (narrow, master) in pairs {
-            narrow.set(&converted(&master.as_detached_tensor(), narrow.dtype())?)?;
+            if let Some((_, exact)) = values.get(&master.id()) {
+                values.insert(narrow.id(), (narrow, converted(exact, narrow.dtype())?));
+            }
         }
-        Ok(())
+        // Nothing is left that could run out of memory.
+        Ok(values
+            .values()
+            .try_for_each(|(var, mean)| overwrite(var, mean))?)
     }
 
-    /// NCCL hangs or mixes up values if the ranks' calls differ, and cannot tell that they do.
-    fn ensure_agreement(&self, vars: &[(String, Var)]) -> Result<()> {
-        let outline: Vec<_> = vars
-            .iter()
-            .map(|(name, var)| (name, var.dims(), var.dtype()))
-            .collect();
-        let digest = crc32fast::hash(format!("{outline:?} {}", self.bucket_size).as_bytes());
-        let digests = self.all_gather(&Tensor::new(digest, self.device())?)?;
-        self.synchronize()?;
-        let digests = digests.to_vec1::<u32>()?;
-        match digests.iter().position(|&digest| digest != digests[0]) {
-            None => Ok(()),
-            Some(rank) => Err(Error::Distributed {
-                reason: format!(
-                    "ranks 0 and {rank} differ in the names, shapes or dtypes of their variables, \
-                     or in their bucket size"
-                ),
-            }),
-        }
+    fn outline(&self, vars: &[(String, Var)]) -> String {
+        let (count, bytes) = (vars.len(), self.bucket_size);
+        format!(
+            "buckets of {bytes} bytes, {count} variables{}",
+            digest(vars)
+        )
     }
+}
+
+/// Tells lists apart whose names, shapes or dtypes differ.
+fn digest(vars: &[(String, Var)]) -> String {
+    if vars.is_empty() {
+        return String::new();
+    }
+    let outline = Vec::from_iter(
+        vars.iter()
+            .map(|(name, var)| (name, var.dims(), var.dtype())),
+    );
+    let checksum = crc32fast::hash(format!("{outline:?}").as_bytes());
+    format!(" whose names, shapes and dtypes hash to {checksum:08x}")
 }
 
 fn ensure_packable(vars: &[(String, Var)], grads: &GradStore) -> Result<()> {
@@ -222,7 +259,7 @@ fn ensure_packable(vars: &[(String, Var)], grads: &GradStore) -> Result<()> {
         } else {
             continue;
         };
-        return Err(Error::argument("average_gradients", reason));
+        return Err(Error::argument(AVERAGE, reason));
     }
     Ok(())
 }
@@ -242,7 +279,6 @@ struct Bucket<'a> {
 }
 
 impl<'a> Bucket<'a> {
-    /// Depends on the variables alone, so ranks agree whichever gradients they have.
     fn plan(vars: impl Iterator<Item = &'a Var>, max_bytes: usize) -> Vec<Self> {
         let mut buckets: Vec<Self> = Vec::new();
         for var in vars {
@@ -278,7 +314,7 @@ impl<'a> Bucket<'a> {
         }
         let packed = zeros_on(first.device(), self.len.into(), first.dtype())?;
         for &(var, start) in &self.places {
-            if let Some(grad) = grads.get(var) {
+            if let Some(grad) = grads.get(var).filter(|grad| grad.elem_count() > 0) {
                 packed.slice_set(&contiguous(grad)?.flatten_all()?, 0, start)?;
             }
         }

@@ -21,7 +21,7 @@
 //! # Ok::<(), candle_accelerator::Error>(())
 //! ```
 //!
-//! Like NCCL, start-up trusts its network: nothing is authenticated or encrypted.
+//! Rank 0 admits only processes of its own [job](Config::secret). As with NCCL, nothing is encrypted.
 
 mod collective;
 mod communicator;
@@ -32,6 +32,7 @@ mod cuda;
 #[path = "no_cuda.rs"]
 mod cuda;
 mod data_parallel;
+mod exchange;
 mod sampler;
 
 pub use collective::Reduction;

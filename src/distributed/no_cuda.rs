@@ -1,9 +1,9 @@
 //! A build without CUDA, in which every world has one rank.
 
-use candle_core::{CudaDevice, Shape, Tensor};
+use candle_core::{CudaDevice, Device, Storage, Tensor};
 
 use super::Config;
-use super::collective::Collective;
+use super::collective::{Announcement, Collective};
 use crate::error::{Result, Unavailable};
 
 #[derive(Debug)]
@@ -18,7 +18,21 @@ impl Rank {
         Err(Unavailable::NotCompiled.into())
     }
 
-    pub(super) fn run(&self, _: Collective, _: &Tensor, _: Shape) -> Result<Tensor> {
+    pub(super) fn place(&self) -> (usize, usize, Device) {
+        match *self {}
+    }
+
+    pub(super) fn agree(&self, _: Announcement) -> Result<Vec<u64>> {
+        match *self {}
+    }
+
+    pub(super) fn run(
+        &self,
+        _: Collective,
+        _: &str,
+        _: &Tensor,
+        _: usize,
+    ) -> Result<(Storage, u64)> {
         match *self {}
     }
 

@@ -2,12 +2,23 @@
 //!
 //! Each starts with [`MAGIC`] and [`VERSION`]. Numbers are little-endian `u32`s.
 
+use sha2::{Digest, Sha256};
+
+use crate::distributed::config::{SECRET_VARIABLE, Secret};
+
 /// NCCL's `ncclUniqueId`, which names a communicator that is about to be created.
 pub(super) type UniqueId = [u8; ID_BYTES];
 
 pub(super) const ID_BYTES: usize = 128;
 const MAGIC: &[u8; 8] = b"CNDLACCL";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
+
+/// The SHA-256 digest of a job's secret.
+pub(super) type JobId = [u8; 32];
+
+pub(super) fn job_id(secret: &Secret) -> JobId {
+    Sha256::digest(&secret.0).into()
+}
 
 /// Why rank 0 does not hand out the id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -20,6 +31,11 @@ pub(super) enum Refusal {
     MissingRanks { first: u32, count: u32 },
     #[error("rank 0 failed; see its error")]
     RootFailed,
+    #[error(
+        "the rank 0 at that address is of another job; give each job its own port, and all ranks \
+         of one job the same {SECRET_VARIABLE}"
+    )]
+    OtherJob,
 }
 
 /// What every other rank says to rank 0.
@@ -27,19 +43,25 @@ pub(super) enum Refusal {
 pub(super) struct Hello {
     pub(super) rank: u32,
     pub(super) world_size: u32,
+    pub(super) job: JobId,
 }
 
 impl Hello {
-    pub(super) const BYTES: usize = 20;
+    pub(super) const BYTES: usize = 20 + size_of::<JobId>();
 
     pub(super) fn encode(self) -> Vec<u8> {
-        frame(&[self.rank, self.world_size])
+        [&frame(&[self.rank, self.world_size]), &self.job[..]].concat()
     }
 
     /// `None` for whatever is not a hello of this version.
     pub(super) fn decode(bytes: &[u8]) -> Option<Self> {
-        let ([rank, world_size], rest) = unframe(bytes)?;
-        (rest.is_empty() && rank < world_size).then_some(Self { rank, world_size })
+        let ([rank, world_size], job) = unframe(bytes)?;
+        let job = job.try_into().ok()?;
+        (rank < world_size).then_some(Self {
+            rank,
+            world_size,
+            job,
+        })
     }
 }
 
@@ -57,6 +79,7 @@ impl Reply {
             Err(Refusal::UnequalWorlds { rank, theirs, ours }) => [2, rank, theirs, ours],
             Err(Refusal::MissingRanks { first, count }) => [3, first, count, 0],
             Err(Refusal::RootFailed) => [4, 0, 0, 0],
+            Err(Refusal::OtherJob) => [5, 0, 0, 0],
         });
         bytes.extend(self.0.unwrap_or([0; ID_BYTES]));
         bytes
@@ -73,6 +96,7 @@ impl Reply {
             [2, rank, theirs, ours] => Err(Refusal::UnequalWorlds { rank, theirs, ours }),
             [3, first, count, 0] => Err(Refusal::MissingRanks { first, count }),
             [4, 0, 0, 0] => Err(Refusal::RootFailed),
+            [5, 0, 0, 0] => Err(Refusal::OtherJob),
             _ => return None,
         }))
     }
@@ -106,8 +130,9 @@ mod tests {
     const HELLO: Hello = Hello {
         rank: 3,
         world_size: 260,
+        job: [5; 32],
     };
-    const REPLIES: [Reply; 5] = [
+    const REPLIES: [Reply; 6] = [
         Reply(Ok([7; ID_BYTES])),
         Reply(Err(Refusal::RepeatedRank { rank: 1 })),
         Reply(Err(Refusal::UnequalWorlds {
@@ -117,12 +142,14 @@ mod tests {
         })),
         Reply(Err(Refusal::MissingRanks { first: 2, count: 5 })),
         Reply(Err(Refusal::RootFailed)),
+        Reply(Err(Refusal::OtherJob)),
     ];
 
     #[test]
-    fn version_1_keeps_its_bytes() {
-        assert_eq!(HELLO.encode(), b"CNDLACCL\x01\0\0\0\x03\0\0\0\x04\x01\0\0");
-        let header = b"CNDLACCL\x01\0\0\0\x02\0\0\0\x01\0\0\0\x03\0\0\0\x02\0\0\0";
+    fn version_2_keeps_its_bytes() {
+        let header = b"CNDLACCL\x02\0\0\0\x03\0\0\0\x04\x01\0\0";
+        assert_eq!(HELLO.encode(), [&header[..], &[5; 32]].concat());
+        let header = b"CNDLACCL\x02\0\0\0\x02\0\0\0\x01\0\0\0\x03\0\0\0\x02\0\0\0";
         assert_eq!(REPLIES[2].encode(), [&header[..], &[0; ID_BYTES]].concat());
     }
 

@@ -1,21 +1,28 @@
 //! The few functions of NCCL that we call, loaded at run time.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 use std::{mem, ptr};
 
 use candle_core::DType;
 use cudarc::driver::CudaStream;
 use cudarc::driver::sys::{CUdeviceptr, CUstream};
 use libloading::Library;
+use parking_lot::Mutex;
 
 use super::message::{ID_BYTES, UniqueId};
+use super::poller::back_off;
+use super::worker::Shared;
 use crate::distributed::Reduction;
 use crate::distributed::collective::Collective;
+use crate::env::{Environment, Process};
 use crate::error::{Error, Result};
 
 const LIBRARY: &str = "libnccl.so.2";
 const UINT8: c_int = 1;
+/// `ncclInProgress`, which any call on a communicator may give under `NCCL_COMM_BLOCKING=0`.
+const IN_PROGRESS: Status = 7;
 
 type Handle = *mut c_void;
 type Buffer = *mut c_void;
@@ -53,6 +60,7 @@ macro_rules! functions {
 functions! {
     ncclGetErrorString(Status) -> *const c_char;
     ncclGetLastError(Handle) -> *const c_char;
+    ncclGetVersion(*mut c_int) -> Status;
     ncclGetUniqueId(*mut RawId) -> Status;
     ncclCommInitRank(*mut Handle, c_int, RawId, c_int) -> Status;
     ncclCommGetAsyncError(Handle, *mut Status) -> Status;
@@ -75,6 +83,12 @@ macro_rules! call {
     };
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Progress {
+    Done,
+    UnderWay,
+}
+
 impl Nccl {
     pub(super) fn get() -> Result<&'static Self> {
         static NCCL: OnceLock<Result<Nccl, libloading::Error>> = OnceLock::new();
@@ -94,32 +108,52 @@ impl Nccl {
         Ok(id.0)
     }
 
+    /// To be called for each rank before it joins. Refuses a second one in this process, if this
+    /// version of NCCL cannot serve it.
+    pub(super) fn admit(&self, id: UniqueId) -> Result<()> {
+        static JOINED: Mutex<Vec<UniqueId>> = Mutex::new(Vec::new());
+        let mut joined = JOINED.lock();
+        if !joined.contains(&id) {
+            joined.push(id);
+            return Ok(());
+        }
+        let mut version = 0;
+        // SAFETY: the result is a live local.
+        unsafe { call!(self, ncclGetVersion(&mut version)) }?;
+        ensure_serves_threads(version, &Process)
+    }
+
     /// Blocks until every rank has called it. The rank's GPU is that of the current context.
     pub(super) fn join(
         &'static self,
         id: UniqueId,
         rank: usize,
         world_size: usize,
+        shared: Arc<Shared>,
     ) -> Result<Comm> {
         let mut comm = Comm {
             nccl: self,
             handle: ptr::null_mut(),
             world_size,
+            shared,
         };
         let (rank, size) = (rank as c_int, world_size as c_int);
         // SAFETY: the result is a live local. A failure leaves it null, or for `drop` to abort.
-        unsafe {
+        let progress = unsafe {
             call!(
                 self,
                 ncclCommInitRank(&mut comm.handle, size, RawId(id), rank)
             )
         }?;
+        comm.complete("ncclCommInitRank", progress)?;
         Ok(comm)
     }
 
-    fn check(&self, call: &'static str, code: Status) -> Result<()> {
-        if code == 0 {
-            return Ok(());
+    fn check(&self, call: &'static str, code: Status) -> Result<Progress> {
+        match code {
+            0 => return Ok(Progress::Done),
+            IN_PROGRESS => return Ok(Progress::UnderWay),
+            _ => {}
         }
         // SAFETY: each returns a string in static memory, and the second ignores its argument.
         let texts = unsafe {
@@ -142,6 +176,23 @@ impl Nccl {
     }
 }
 
+/// Before 2.23.4, NCCL writes straight into the buffers of a rank in the same process. The memory of
+/// a pool, which tensors have, is closed to other GPUs.
+fn ensure_serves_threads(version: c_int, env: &impl Environment) -> Result<()> {
+    let is_on = |name| env.raw(name).is_some_and(|value| value.trim() == "1");
+    if version >= 22304 || is_on("NCCL_P2P_DIRECT_DISABLE") || is_on("NCCL_P2P_DISABLE") {
+        return Ok(());
+    }
+    let reason = format!(
+        "ranks in one process need NCCL 2.23.4 or later, but this is {}.{}.{}; update it, set \
+         NCCL_P2P_DIRECT_DISABLE=1, or start a process for each GPU",
+        version / 10000,
+        version / 100 % 100,
+        version % 100
+    );
+    Err(Error::unsupported("Communicator", reason))
+}
+
 /// A collective on `len` contiguous input values.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Call {
@@ -158,6 +209,7 @@ pub(super) struct Comm {
     nccl: &'static Nccl,
     handle: Handle,
     world_size: usize,
+    shared: Arc<Shared>,
 }
 
 impl Comm {
@@ -170,7 +222,7 @@ impl Comm {
         // What only moves values moves bytes, so it takes dtypes that NCCL lacks.
         let bytes = call.len * call.dtype.size_in_bytes();
         // SAFETY: the communicator is live, and the caller vouches for the buffers.
-        unsafe {
+        let progress = unsafe {
             match call.collective {
                 Collective::AllReduce(reduction) => {
                     let (dtype, op) = codes(call, reduction)?;
@@ -208,19 +260,36 @@ impl Comm {
                             ncclSend(from, part, UINT8, peer as c_int, comm, stream)
                         )?;
                         call!(nccl, ncclRecv(to, part, UINT8, peer as c_int, comm, stream))
+                            .map(drop)
                     });
                     queued.and(call!(nccl, ncclGroupEnd()))
                 }
             }
+        }?;
+        self.complete(call.collective.name(), progress)
+    }
+
+    /// Until a call is done, its work is not on the stream, and no other call may be made.
+    fn complete(&self, call: &'static str, mut progress: Progress) -> Result<()> {
+        let start = Instant::now();
+        while progress == Progress::UnderWay {
+            self.shared.check()?;
+            back_off(start);
+            progress = self.state(call)?;
         }
+        Ok(())
     }
 
     /// What NCCL's own threads have met, such as a broken connection.
     pub(super) fn check_health(&self) -> Result<()> {
+        self.state("a collective").map(drop)
+    }
+
+    fn state(&self, call: &'static str) -> Result<Progress> {
         let mut status = 0;
         // SAFETY: the communicator is live, and so is the result.
         unsafe { call!(self.nccl, ncclCommGetAsyncError(self.handle, &mut status)) }?;
-        self.nccl.check("a collective", status)
+        self.nccl.check(call, status)
     }
 
     /// Unlike an abort, this lets data that has left the GPU reach the other ranks.
@@ -265,4 +334,18 @@ fn codes(call: Call, reduction: Reduction) -> Result<(c_int, c_int)> {
         Reduction::Mean => 4,
     };
     Ok((dtype, op))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn threads_need_a_version_that_leaves_their_buffers_alone() {
+        let serves = |version, env: &[(&str, &str)]| ensure_serves_threads(version, &env);
+        assert!(serves(22304, &[]).is_ok());
+        assert!(serves(21304, &[("NCCL_P2P_DIRECT_DISABLE", "1")]).is_ok());
+        let refusal = serves(22203, &[("NCCL_P2P_DIRECT_DISABLE", "0")]).unwrap_err();
+        assert!(refusal.to_string().contains("this is 2.22.3"), "{refusal}");
+    }
 }

@@ -42,7 +42,14 @@ impl Poller {
     }
 }
 
+/// After a failed query it still waits, so that no unfinished collective is taken for finished.
 fn finish(event: CudaEvent) -> Result<()> {
+    poll(&event).inspect_err(|_| {
+        let _ = event.synchronize();
+    })
+}
+
+fn poll(event: &CudaEvent) -> Result<()> {
     event.context().bind_to_thread().during("cuCtxSetCurrent")?;
     let start = Instant::now();
     while !event.try_is_complete().during("cuEventQuery")? {

@@ -5,14 +5,14 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
+use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use super::failure;
-use super::message::{Hello, Refusal, Reply, UniqueId};
+use super::message::{Hello, JobId, Refusal, Reply, UniqueId, job_id};
 use crate::distributed::Config;
-use crate::distributed::config::PORT_VARIABLE;
+use crate::distributed::config::{PORT_VARIABLE, SECRET_VARIABLE};
 use crate::error::Result;
 
 const ACCEPT_INTERVAL: Duration = Duration::from_millis(2);
@@ -22,56 +22,63 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Connections that have yet to say hello. Beyond this the oldest is closed; a rank tries again.
 const MAX_STRANGERS: usize = 128;
 
+/// The connections, which stay open, by the rank that each leads to.
+type Streams = Vec<(usize, TcpStream)>;
+
 /// The id that `create` makes on rank 0, on every rank.
 pub(super) fn share_id(
     config: &Config,
     create: impl FnOnce() -> Result<UniqueId>,
-) -> Result<UniqueId> {
+) -> Result<(UniqueId, Streams)> {
     let deadline = Instant::now() + config.startup_timeout;
     let hello = Hello {
         rank: config.rank as u32,
         world_size: config.world_size as u32,
+        job: job_id(&config.secret),
     };
     let (host, port) = (config.host.as_str(), config.port);
     if hello.rank > 0 {
         return ask((host, port), hello, deadline);
     }
     let listener = listen(host, port).map_err(|error| {
+        let remedy = match error.kind() {
+            ErrorKind::AddrInUse | ErrorKind::PermissionDenied => {
+                format!("if no other process is rank 0, choose another port with {PORT_VARIABLE}")
+            }
+            _ => "its MASTER_ADDR must be an address of its own machine".into(),
+        };
         failure(format!(
-            "rank 0 cannot listen on port {port}: {error}; if no other process is rank 0, \
-             choose another port with {PORT_VARIABLE}"
+            "rank 0 cannot listen at {host}, port {port}: {error}; {remedy}"
         ))
     })?;
-    serve(listener, hello.world_size, deadline, create)
+    serve(listener, hello, deadline, create)
 }
 
-/// A host's own name often resolves to a loopback address on that host alone, so only an explicit
-/// loopback host keeps the port private.
+/// At one address only, which makes a second rank 0 collide with the first.
 fn listen(host: &str, port: u16) -> io::Result<TcpListener> {
-    let is_loopback = host.eq_ignore_ascii_case("localhost")
-        || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
     let mut addresses: Vec<SocketAddr> = (host, port).to_socket_addrs()?.collect();
-    // Trying only one address makes a second rank 0 collide with the first.
-    addresses.sort_by_key(SocketAddr::is_ipv6);
-    let listener = match addresses.first().ok_or(ErrorKind::AddrNotAvailable)? {
-        address if is_loopback => TcpListener::bind(address),
-        SocketAddr::V4(_) => TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)),
-        SocketAddr::V6(_) => TcpListener::bind((Ipv6Addr::UNSPECIFIED, port)),
-    }?;
+    // A machine's own name often leads to a loopback address too, though only there.
+    addresses.sort_by_key(|address| (address.ip().is_loopback(), address.is_ipv6()));
+    let is_foreign = |error: &io::Error| error.kind() == ErrorKind::AddrNotAvailable;
+    let mut attempts = addresses.iter().map(TcpListener::bind);
+    let listener = attempts.find(|attempt| !attempt.as_ref().is_err_and(is_foreign));
+    let listener = listener.ok_or(ErrorKind::AddrNotAvailable)??;
     listener.set_nonblocking(true)?;
     Ok(listener)
 }
 
 fn serve(
     listener: TcpListener,
-    world_size: u32,
+    own: Hello,
     deadline: Instant,
     create: impl FnOnce() -> Result<UniqueId>,
-) -> Result<UniqueId> {
+) -> Result<(UniqueId, Streams)> {
     let mut lobby = Lobby {
-        world_size,
+        world_size: own.world_size,
+        job: own.job,
         ..Lobby::default()
     };
+    let address = listener.local_addr().ok();
     let gathered = lobby.gather(&listener, deadline);
     // A rank that goes on to start another communicator must not reach this listener.
     drop(listener);
@@ -80,7 +87,7 @@ fn serve(
             let id = create();
             (id.as_ref().copied().or(Err(Refusal::RootFailed)), id)
         }
-        Ok(Some(refusal)) => (Err(refusal), Err(failure(refusal))),
+        Ok(Some(refusal)) => (Err(refusal), Err(failure(lobby.explain(refusal, address)))),
         Err(error) => (
             Err(Refusal::RootFailed),
             Err(failure(format!(
@@ -89,19 +96,26 @@ fn serve(
         ),
     };
     let reply = Reply(reply).encode();
-    let strangers = lobby.strangers.into_iter().map(|stranger| stranger.stream);
-    let unwelcome = strangers.chain(lobby.refused).filter(|_| outcome.is_err());
-    for mut stream in lobby.ranks.into_values().chain(unwelcome) {
+    let strangers = lobby.strangers.iter().map(|stranger| &stranger.stream);
+    let unwelcome = strangers.chain(&lobby.refused).filter(|_| outcome.is_err());
+    for mut stream in lobby.ranks.values().chain(unwelcome) {
         // The reply fits in any socket's buffer, and a rank that misses it runs out of time.
         let _ = stream.write_all(&reply);
     }
-    outcome
+    let streams = lobby
+        .ranks
+        .into_iter()
+        .map(|(rank, stream)| (rank as usize, stream));
+    Ok((outcome?, streams.collect()))
 }
 
 /// Rank 0's connections. None of them blocks, so a silent one holds up nobody.
 #[derive(Default)]
 struct Lobby {
     world_size: u32,
+    job: JobId,
+    /// Whether a process of another job was turned away.
+    saw_other_job: bool,
     strangers: VecDeque<Stranger>,
     ranks: BTreeMap<u32, TcpStream>,
     refused: Option<TcpStream>,
@@ -129,6 +143,21 @@ impl Lobby {
                 }));
             }
             sleep(ACCEPT_INTERVAL);
+        }
+    }
+
+    /// Adds what only rank 0 knows of why ranks may be missing.
+    fn explain(&self, refusal: Refusal, address: Option<SocketAddr>) -> String {
+        match (refusal, address) {
+            (Refusal::MissingRanks { .. }, _) if self.saw_other_job => format!(
+                "{refusal}; a process with another job id was turned away, so give all ranks the \
+                 same {SECRET_VARIABLE}"
+            ),
+            (Refusal::MissingRanks { .. }, Some(address)) if address.ip().is_loopback() => format!(
+                "{refusal}; rank 0 listened at {address}, so for ranks on other machines set its \
+                 MASTER_ADDR to the IP address by which they know it"
+            ),
+            _ => refusal.to_string(),
         }
     }
 
@@ -174,9 +203,19 @@ impl Lobby {
 
     fn admit(
         &mut self,
-        Hello { rank, world_size }: Hello,
-        stream: TcpStream,
+        Hello {
+            rank,
+            world_size,
+            job,
+        }: Hello,
+        mut stream: TcpStream,
     ) -> Result<(), Refusal> {
+        // Whatever else it says, it must not end this job.
+        if job != self.job {
+            self.saw_other_job = true;
+            let _ = stream.write_all(&Reply(Err(Refusal::OtherJob)).encode());
+            return Ok(());
+        }
         let refusal = if world_size != self.world_size {
             Refusal::UnequalWorlds {
                 rank,
@@ -225,12 +264,13 @@ fn is_transient(error: &io::Error) -> bool {
 }
 
 /// Keeps trying until the deadline: rank 0 may start later, and so may its name's DNS record.
-fn ask((host, port): (&str, u16), hello: Hello, deadline: Instant) -> Result<UniqueId> {
+fn ask((host, port): (&str, u16), hello: Hello, deadline: Instant) -> Result<(UniqueId, Streams)> {
     let rank = hello.rank;
     loop {
-        let error = match connect((host, port), deadline).and_then(|s| exchange(s, hello, deadline))
-        {
-            Ok(Reply(reply)) => return reply.map_err(failure),
+        let attempt = connect((host, port), deadline)
+            .and_then(|stream| Ok((exchange(&stream, hello, deadline)?, stream)));
+        let error = match attempt {
+            Ok((Reply(reply), stream)) => return Ok((reply.map_err(failure)?, vec![(0, stream)])),
             Err(error) => error,
         };
         if Instant::now() + 2 * RETRY_INTERVAL >= deadline {
@@ -258,7 +298,7 @@ fn connect(address: (&str, u16), deadline: Instant) -> io::Result<TcpStream> {
     Err(last_error)
 }
 
-fn exchange(mut stream: TcpStream, hello: Hello, deadline: Instant) -> io::Result<Reply> {
+fn exchange(mut stream: &TcpStream, hello: Hello, deadline: Instant) -> io::Result<Reply> {
     stream.write_all(&hello.encode())?;
     let (mut reply, mut received) = ([0; Reply::BYTES], 0);
     while received < reply.len() {
@@ -290,7 +330,15 @@ mod tests {
     const LONG: Duration = Duration::from_secs(60);
     const SHORT: Duration = Duration::from_millis(500);
 
-    type Outcome = JoinHandle<Result<UniqueId>>;
+    type Outcome = JoinHandle<Result<(UniqueId, Streams)>>;
+
+    fn hello(rank: u32, world_size: u32) -> Hello {
+        Hello {
+            rank,
+            world_size,
+            job: [1; 32],
+        }
+    }
 
     fn listener() -> (TcpListener, u16) {
         let listener = listen(HOST, 0).unwrap();
@@ -299,14 +347,21 @@ mod tests {
     }
 
     fn root(listener: TcpListener, world_size: u32, limit: Duration) -> Outcome {
-        spawn(move || serve(listener, world_size, Instant::now() + limit, || Ok(ID)))
+        spawn(move || {
+            serve(
+                listener,
+                hello(0, world_size),
+                Instant::now() + limit,
+                || Ok(ID),
+            )
+        })
     }
 
     fn peer(port: u16, rank: u32, world_size: u32, limit: Duration) -> Outcome {
         spawn(move || {
             ask(
                 (HOST, port),
-                Hello { rank, world_size },
+                hello(rank, world_size),
                 Instant::now() + limit,
             )
         })
@@ -320,7 +375,7 @@ mod tests {
 
     fn all_get_the_id(outcomes: impl IntoIterator<Item = Outcome>) {
         for outcome in outcomes {
-            assert_eq!(outcome.join().unwrap().unwrap(), ID);
+            assert_eq!(outcome.join().unwrap().unwrap().0, ID);
         }
     }
 
@@ -335,11 +390,7 @@ mod tests {
     fn stray_connections_are_ignored() {
         let (listener, port) = listener();
         let root = root(listener, 3, LONG);
-        let hello = Hello {
-            rank: 1,
-            world_size: 3,
-        }
-        .encode();
+        let hello = hello(1, 3).encode();
         let _silent: Vec<_> = (0..MAX_STRANGERS + 8).map(|_| say(port, b"")).collect();
         let _partial = say(port, &hello[..11]);
         let _browser = say(port, b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n");
@@ -348,14 +399,36 @@ mod tests {
     }
 
     #[test]
+    fn a_process_of_another_job_is_turned_away_and_ends_nothing() {
+        let (listener, port) = listener();
+        let root = root(listener, 2, LONG);
+        for world_size in [2, 3] {
+            let other = Hello {
+                job: [2; 32],
+                ..hello(1, world_size)
+            };
+            let outcome = spawn(move || ask((HOST, port), other, Instant::now() + LONG));
+            all_fail_with("is of another job", [outcome]);
+        }
+        all_get_the_id([root, peer(port, 1, 2, LONG)]);
+    }
+
+    #[test]
+    #[cfg_attr(not(target_os = "linux"), ignore = "needs a second loopback address")]
+    fn rank_0_listens_only_where_its_address_leads() {
+        // The short form is no `IpAddr`, so like a host's name it goes through the resolver.
+        for host in ["127.0.0.2", "127.2"] {
+            let (_other, port) = listener();
+            let address = listen(host, port).unwrap().local_addr().unwrap();
+            assert_eq!(address, SocketAddr::from(([127, 0, 0, 2], port)));
+        }
+    }
+
+    #[test]
     fn a_hello_may_arrive_in_pieces() {
         let (listener, port) = listener();
         let root = root(listener, 2, LONG);
-        let hello = Hello {
-            rank: 1,
-            world_size: 2,
-        }
-        .encode();
+        let hello = hello(1, 2).encode();
         let mut stream = say(port, &hello[..5]);
         sleep(10 * ACCEPT_INTERVAL);
         stream.write_all(&hello[5..]).unwrap();
@@ -365,28 +438,14 @@ mod tests {
     #[test]
     fn a_restarted_rank_replaces_its_dead_connection() {
         let (listener, port) = listener();
-        drop(say(
-            port,
-            &Hello {
-                rank: 1,
-                world_size: 2,
-            }
-            .encode(),
-        ));
+        drop(say(port, &hello(1, 2).encode()));
         all_get_the_id([root(listener, 2, LONG), peer(port, 1, 2, LONG)]);
     }
 
     #[test]
     fn everyone_hears_of_a_missing_rank() {
         let (listener, port) = listener();
-        let _third = say(
-            port,
-            &Hello {
-                rank: 3,
-                world_size: 5,
-            }
-            .encode(),
-        );
+        let _third = say(port, &hello(3, 5).encode());
         let outcomes = [peer(port, 1, 5, LONG), root(listener, 5, 2 * SHORT)];
         all_fail_with("rank 2 did not arrive in time (2 missing in all)", outcomes);
     }
@@ -416,7 +475,9 @@ mod tests {
     fn everyone_hears_that_rank_0_has_no_id() {
         let (listener, port) = listener();
         let peer = peer(port, 1, 2, LONG);
-        let outcome = serve(listener, 2, Instant::now() + LONG, || Err(failure("no id")));
+        let outcome = serve(listener, hello(0, 2), Instant::now() + LONG, || {
+            Err(failure("no id"))
+        });
         assert!(outcome.unwrap_err().to_string().contains("no id"));
         all_fail_with("rank 0 failed", [peer]);
     }

@@ -10,12 +10,15 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use candle_core::Tensor;
+use candle_core::{Storage, Tensor};
 use cudarc::driver::CudaStream;
 
+use super::aborts::Aborts;
 use super::failure;
 use super::nccl::{Call, Comm};
 use super::poller::{Poller, back_off};
+use super::roll_call::RollCall;
+use crate::distributed::collective::Announcement;
 use crate::distributed::config::TIMEOUT_VARIABLE;
 use crate::error::{During, Error, Result};
 
@@ -24,41 +27,55 @@ const WATCH_INTERVAL: Duration = Duration::from_millis(100);
 pub(super) const GRACE: Duration = Duration::from_secs(1);
 
 pub(super) enum Request {
-    /// The tensors keep the call's buffers alive, even if its caller has given up.
-    Enqueue(Call, [Tensor; 2]),
+    /// With what NCCL is to do if the ranks agree.
+    Call(Announcement, Option<Job>),
     Wait,
     Close,
 }
 
-pub(super) type Answer = Sender<Result<()>>;
+pub(super) struct Job {
+    pub(super) call: Call,
+    /// They stay alive even if the caller has given up.
+    pub(super) _buffers: (Tensor, Arc<Storage>),
+}
+
+/// A call that all ranks have made.
+#[derive(Default)]
+pub(super) struct Agreed {
+    pub(super) number: u64,
+    pub(super) sums: Vec<u64>,
+}
+
+pub(super) type Answer = Sender<Result<Agreed>>;
 
 /// What the ranks within one process know of each other.
 #[derive(Debug)]
 pub(super) struct Shared {
     failure: OnceLock<String>,
-    /// The fewest collectives that a rank had made when it closed.
-    closed_after: AtomicU64,
     ranks: u64,
-    /// Over all ranks and all their meetings.
-    arrivals: AtomicU64,
+    /// Over all those ranks.
+    launches: AtomicU64,
 }
 
 impl Shared {
     pub(super) fn new(ranks: usize) -> Arc<Self> {
         Arc::new(Self {
             failure: OnceLock::new(),
-            closed_after: AtomicU64::new(u64::MAX),
             ranks: ranks as u64,
-            arrivals: AtomicU64::new(0),
+            launches: AtomicU64::new(0),
         })
     }
 
     /// Only the first cause is kept.
     pub(super) fn fail(&self, cause: &Error) {
-        self.failure.get_or_init(|| match cause {
+        self.first_cause(cause);
+    }
+
+    fn first_cause(&self, otherwise: &Error) -> &str {
+        self.failure.get_or_init(|| match otherwise {
             Error::Distributed { reason } => reason.clone(),
             other => other.to_string(),
-        });
+        })
     }
 
     pub(super) fn check(&self) -> Result<()> {
@@ -69,9 +86,9 @@ impl Shared {
     }
 }
 
-pub(super) fn overdue(op: &str, limit: Duration) -> Error {
+pub(super) fn overdue(call: &str, limit: Duration) -> Error {
     failure(format!(
-        "{op} did not finish in {limit:?}: a rank has stopped or makes other calls \
+        "{call} did not finish in {limit:?}: a rank or a link has stopped \
          ({TIMEOUT_VARIABLE} sets the limit)"
     ))
 }
@@ -85,18 +102,21 @@ pub(super) struct Worker {
     /// `None` once aborted.
     comm: Option<Comm>,
     poller: Poller,
+    roll: RollCall,
+    aborts: Aborts,
     stream: Arc<CudaStream>,
     shared: Arc<Shared>,
     timeout: Duration,
     unfinished: VecDeque<Unfinished>,
-    collectives: u64,
-    meetings: u64,
+    launches: u64,
 }
 
 impl Worker {
     pub(super) fn new(
         comm: Comm,
         poller: Poller,
+        roll: RollCall,
+        aborts: Aborts,
         stream: Arc<CudaStream>,
         shared: Arc<Shared>,
         timeout: Duration,
@@ -104,34 +124,32 @@ impl Worker {
         Self {
             comm: Some(comm),
             poller,
+            roll,
+            aborts,
             stream,
             shared,
             timeout,
             unfinished: VecDeque::new(),
-            collectives: 0,
-            meetings: 0,
+            launches: 0,
         }
     }
 
     pub(super) fn serve(mut self, requests: Receiver<(Request, Answer)>) {
         loop {
-            let patience = if self.unfinished.is_empty() {
-                Duration::MAX
-            } else {
-                WATCH_INTERVAL
-            };
-            let (outcome, answer) = match requests.recv_timeout(patience) {
-                Ok((Request::Enqueue(call, _buffers), answer)) => {
-                    (self.enqueue(call), Some(answer))
-                }
-                Ok((Request::Wait, answer)) => (self.wait(), Some(answer)),
-                Ok((Request::Close, answer)) => (self.close(), Some(answer)),
-                Err(RecvTimeoutError::Timeout) => (self.watch(), None),
+            let (request, answer) = match requests.recv_timeout(WATCH_INTERVAL) {
+                Ok((request, answer)) => (Some(request), Some(answer)),
+                Err(RecvTimeoutError::Timeout) => (None, None),
                 Err(RecvTimeoutError::Disconnected) => return,
             };
-            if let Err(cause) = &outcome {
-                self.abort(cause);
-            }
+            let done = |()| Ok(Agreed::default());
+            let outcome = match request {
+                Some(Request::Call(own, job)) => self.call(own, job),
+                Some(Request::Wait) => self.wait().map(done),
+                Some(Request::Close) => self.close().map(done),
+                None if self.unfinished.is_empty() => self.listen().map(done),
+                None => self.watch().map(done),
+            };
+            let outcome = outcome.inspect_err(|cause| self.abort(cause)).flatten();
             if let Some(answer) = answer {
                 // A caller that gave up has already recorded its failure.
                 let _ = answer.send(outcome);
@@ -139,28 +157,55 @@ impl Worker {
         }
     }
 
-    fn enqueue(&mut self, call: Call) -> Result<()> {
-        self.collectives += 1;
+    /// The inner error is a call that no rank has made, which does the communicator no harm.
+    fn call(&mut self, own: Announcement, job: Option<Job>) -> Result<Result<Agreed>> {
         self.watch()?;
-        self.meet()?;
+        let (call, start) = (own.call.clone(), Instant::now());
+        self.roll.announce(own);
+        let sums = loop {
+            match self.roll.verdict() {
+                Some(Ok(sums)) => break sums,
+                Some(Err(reason)) => return Ok(Err(failure(reason))),
+                None if start.elapsed() > self.timeout => {
+                    return Err(failure(format!(
+                        "{} did not call {call} within {:?} ({TIMEOUT_VARIABLE} sets the limit)",
+                        self.roll.absentee(),
+                        self.timeout
+                    )));
+                }
+                None => {}
+            }
+            self.roll.listen(WATCH_INTERVAL)?;
+            if start.elapsed() >= WATCH_INTERVAL {
+                self.watch()?;
+            }
+        };
+        if let Some(job) = &job {
+            self.launch(job.call)?;
+        }
+        let number = self.roll.calls;
+        Ok(Ok(Agreed { number, sums }))
+    }
+
+    fn launch(&mut self, call: Call) -> Result<()> {
         // SAFETY: `Rank::run` sized the buffers on this GPU and orders their release after this
-        // stream, and the request holds them until now.
+        // stream, and the job holds them until now.
         unsafe { self.comm()?.enqueue(call, &self.stream) }?;
         let done = self.stream.record_event(None).during("cuEventRecord")?;
         let (op, since) = (call.collective.name(), Instant::now());
         self.unfinished.push_back(Unfinished { op, since });
         self.poller.follow(done);
-        self.meet()
+        self.await_launches()
     }
 
-    /// Waits for the other ranks of this process, though not for their GPUs. A driver call that
-    /// waits for a spinning kernel, as loading a module does, could otherwise keep another rank
-    /// from launching its half. The caller's time limit ends the wait.
-    fn meet(&mut self) -> Result<()> {
-        self.meetings += 1;
-        self.shared.arrivals.fetch_add(1, Ordering::AcqRel);
+    /// Waits until the other ranks of this process have launched too. A driver call that waits for
+    /// a spinning kernel, as loading a module does, could otherwise keep one from launching its
+    /// half. The time limit ends the wait.
+    fn await_launches(&mut self) -> Result<()> {
+        self.launches += 1;
+        self.shared.launches.fetch_add(1, Ordering::AcqRel);
         let start = Instant::now();
-        while self.shared.arrivals.load(Ordering::Acquire) < self.meetings * self.shared.ranks {
+        while self.shared.launches.load(Ordering::Acquire) < self.launches * self.shared.ranks {
             self.watch()?;
             back_off(start);
         }
@@ -179,30 +224,37 @@ impl Worker {
     }
 
     fn close(&mut self) -> Result<()> {
-        self.shared
-            .closed_after
-            .fetch_min(self.collectives, Ordering::Relaxed);
         self.wait()?;
+        self.roll.leave();
         if let Some(comm) = self.comm.take() {
             comm.destroy();
         }
         Ok(())
     }
 
+    /// Looks for a reason to abort, without asking NCCL.
+    fn listen(&mut self) -> Result<()> {
+        self.shared.check()?;
+        if self.aborts.any() {
+            return Err(failure("another communicator on this GPU was aborted"));
+        }
+        self.roll.listen(Duration::ZERO)
+    }
+
     /// Looks for a reason to abort.
     fn watch(&mut self) -> Result<()> {
-        self.shared.check()?;
+        self.listen()?;
         self.comm()?.check_health()?;
-        if self.collectives > self.shared.closed_after.load(Ordering::Relaxed) {
-            return Err(failure(
-                "another rank was dropped before it joined this collective",
-            ));
-        }
         self.forget_finished()?;
-        match self.unfinished.front() {
-            Some(oldest) if oldest.since.elapsed() > self.timeout => {
-                Err(overdue(oldest.op, self.timeout))
-            }
+        let Some(&Unfinished { op, since }) = self.unfinished.front() else {
+            return Ok(());
+        };
+        match self.roll.lost() {
+            // A process may exit as soon as its own half has finished.
+            Some((rank, when)) if when.elapsed() > GRACE => Err(failure(format!(
+                "rank {rank} died or lost its connection during {op}"
+            ))),
+            _ if since.elapsed() > self.timeout => Err(overdue(op, self.timeout)),
             _ => Ok(()),
         }
     }
@@ -216,15 +268,22 @@ impl Worker {
     }
 
     fn abort(&mut self, cause: &Error) {
-        self.shared.fail(cause);
+        let Some(comm) = self.comm.take() else {
+            return;
+        };
+        let cause = self.shared.first_cause(cause).to_owned();
+        self.roll.abort(&cause);
         let start = Instant::now();
         while !self.unfinished.is_empty() && start.elapsed() < GRACE {
             // The first failure is the one to report.
             let _ = self.forget_finished();
             back_off(start);
         }
-        self.comm = None;
-        self.unfinished.clear();
+        if !self.unfinished.is_empty() {
+            self.aborts.record(cause);
+            self.unfinished.clear();
+        }
+        drop(comm);
     }
 
     fn comm(&self) -> Result<&Comm> {

@@ -8,13 +8,14 @@ use super::*;
 
 in_each_world!(
     gradients_are_averaged_even_if_some_are_missing,
+    a_step_without_gradients_stays_one,
     uneven_batches_count_by_their_rows,
     running_statistics_end_equal_and_get_no_gradient,
     a_rank_that_skips_its_pass_gets_the_others_statistics
 );
 
 fn assert_averaged(world: &Communicator, vars: &VarMap, grads: &GradStore) -> Result<()> {
-    for name in ["a", "b", "c", "d", "e"] {
+    for name in ["a", "b", "c", "d"] {
         let own = var(vars, name);
         let mut sum = Tensor::zeros(own.shape(), own.dtype(), &Device::Cpu)?;
         for rank in 0..world.world_size() {
@@ -28,7 +29,9 @@ fn assert_averaged(world: &Communicator, vars: &VarMap, grads: &GradStore) -> Re
             &(sum / world.world_size() as f64)?,
         );
     }
-    assert!(grads.get(&var(vars, "steps")).is_none());
+    for unused in ["e", "steps"] {
+        assert!(grads.get(&var(vars, unused)).is_none(), "{unused}");
+    }
     Ok(())
 }
 
@@ -48,8 +51,8 @@ pub(super) fn gradients_are_averaged_even_if_some_are_missing(world: &Communicat
 #[test]
 #[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
 fn each_bucket_is_one_call_and_adds_no_wait() {
-    // Under 100 bytes `a` travels alone; with no room at all, every variable does.
-    for (bucket_size, buckets) in [(Communicator::DEFAULT_BUCKET_SIZE, 2), (100, 3), (0, 5)] {
+    // Under 100 bytes `a` travels alone; with no room at all, every used variable does.
+    for (bucket_size, buckets) in [(1 << 20, 2), (100, 3), (0, 4)] {
         Process::simulated().run(|| {
             let mut ranks = Vec::new();
             for world in Communicator::for_devices([0, 1])? {
@@ -101,6 +104,66 @@ fn variables_are_broadcast_only_if_the_ranks_agree_on_them() {
             .retain(|name, _| !name.starts_with("only"));
         world.broadcast_vars(&vars, 1)?;
         assert_from(1)
+    });
+}
+
+fn a_step_without_gradients_stays_one(world: &Communicator) -> Result<()> {
+    let (vars, mut grads) = (model(world.rank(), world.device())?, GradStore::default());
+    world.average_gradients(&vars, &mut grads)?;
+    world.average_gradients_by_rows(&vars, &mut grads, 0)?;
+    assert_eq!(grads.get_ids().count(), 0);
+    Ok(())
+}
+
+#[test]
+#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+fn statistics_that_only_one_rank_knows_of_are_an_error() {
+    in_a_world_of_two(|world| {
+        let (vars, device) = (VarMap::new(), world.device());
+        let layer = nn::batch_norm(1, 1e-5, nn::VarBuilder::zeros(DType::F32, device))?;
+        if world.rank() == 0 {
+            layer.forward_train(&Tensor::full(10f32, (2, 1), device)?)?;
+        }
+        let average = || world.average_gradients(&vars, &mut GradStore::default());
+        assert_fails(average(), &["2 running statistics", "0 running statistics"]);
+        world.broadcast_vars(&vars, 0)?;
+        average()?;
+        assert_eq!(values(layer.running_mean()), [1.0]);
+        Ok(())
+    });
+}
+
+#[test]
+#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+fn running_out_of_memory_leaves_every_ranks_gradients_alone() {
+    Process::simulated().may_complain().run(|| {
+        let mut ranks = Vec::new();
+        for world in Communicator::for_devices([0, 1])? {
+            let vars = model(world.rank(), world.device())?;
+            ranks.push((
+                gradients(world.rank(), &vars),
+                vars,
+                world.with_bucket_size(0),
+            ));
+        }
+        for first in 1.. {
+            sim::fail(&format!("cuMemAllocAsync:2@{first}+"));
+            let outcomes = on_threads(&mut ranks, |(grads, vars, world)| {
+                world.average_gradients(vars, grads)
+            });
+            sim::fail("");
+            if outcomes.iter().all(Result::is_ok) {
+                assert!(first > 8, "each of four buckets has a result on each rank");
+                break;
+            }
+            for (outcome, (grads, vars, _)) in outcomes.into_iter().zip(&ranks) {
+                assert_fails(outcome, &["out of memory"]);
+                for name in ["a", "b", "d"] {
+                    assert_same(grads.get(&var(vars, name)).unwrap(), &var(vars, name));
+                }
+            }
+        }
+        (ranks.iter()).try_for_each(|(grads, vars, world)| assert_averaged(world, vars, grads))
     });
 }
 

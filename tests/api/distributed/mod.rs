@@ -74,12 +74,14 @@ macro_rules! in_each_world {
 
 // After the macro, which it uses.
 mod data_parallel;
+mod failures;
+mod gradients;
 
 in_each_world!(
     reductions_match_the_host,
     moves_match_the_host,
     scalars_and_empty_tensors_work,
-    results_are_detached_copies,
+    results_are_copies,
     bad_arguments_leave_the_communicator_usable
 );
 
@@ -216,11 +218,11 @@ fn scalars_and_empty_tensors_work(world: &Communicator) -> Result<()> {
     Ok(())
 }
 
-fn results_are_detached_copies(world: &Communicator) -> Result<()> {
+fn results_are_copies(world: &Communicator) -> Result<()> {
     let var = Var::new(&[1f32, 2.0], world.device())?;
     let result = world.broadcast(&var, 0)?;
     var.set(&Tensor::new(&[5f32, 6.0], world.device())?)?;
-    assert!(!result.track_op());
+    assert!(!accel::no_grad(|| world.broadcast(&var, 0))?.track_op());
     assert_eq!(result.to_vec1::<f32>()?, [1.0, 2.0]);
     Ok(())
 }
@@ -370,120 +372,6 @@ fn a_rank_that_never_comes_is_named() {
         let outcome = Communicator::new(&config.startup_timeout(Duration::from_millis(50)), 0);
         assert!(matches!(outcome, Err(Error::Distributed { .. })));
         assert_fails(outcome, &["rank 1 did not arrive"]);
-        Ok(())
-    });
-}
-
-/// Makes every NCCL call, and checks each result that the communicator vouches for.
-fn use_everything(world: Communicator) -> Result<()> {
-    let x = Tensor::new(&[1f32, 2.0], world.device())?;
-    let rank = world.rank() as f32;
-    let results = [
-        (world.all_reduce(&x, Reduction::Sum)?, vec![2.0, 4.0]),
-        (world.broadcast(&x, 0)?, vec![1.0, 2.0]),
-        (world.all_gather(&x)?, vec![1.0, 2.0, 1.0, 2.0]),
-        (world.reduce_scatter(&x, Reduction::Max)?, vec![1.0 + rank]),
-        (world.all_to_all(&x)?, vec![1.0 + rank; 2]),
-    ];
-    world.barrier()?;
-    for (got, expected) in results {
-        assert_eq!(got.to_vec1::<f32>()?, expected);
-    }
-    Ok(())
-}
-
-#[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
-fn each_failed_call_is_an_error_and_leaks_nothing() {
-    let calls = [
-        ("ncclGetUniqueId", 1),
-        ("ncclCommInitRank", 2),
-        ("ncclAllReduce", 4),
-        ("ncclBroadcast", 2),
-        ("ncclAllGather", 2),
-        ("ncclReduceScatter", 2),
-        ("ncclGroupStart", 2),
-        ("ncclSend", 4),
-        ("ncclRecv", 4),
-        ("ncclGroupEnd", 2),
-        ("ncclCommGetAsyncError", 4),
-        ("cuEventRecord", 2),
-        ("cuEventQuery", 2),
-    ];
-    Process::simulated().may_complain().run(|| {
-        on_two_ranks(use_everything)?;
-        for (function, count) in calls {
-            for nth in 1..=count {
-                sim::fail(&format!("{function}:2@{nth}"));
-                let outcomes = match Communicator::for_devices([0, 1]) {
-                    Ok(ranks) => on_threads(ranks, use_everything),
-                    Err(error) => vec![Err(error.into())],
-                };
-                assert!(
-                    outcomes.iter().all(Result::is_err),
-                    "{function} {nth}: {outcomes:?}"
-                );
-                assert!(
-                    format!("{outcomes:?}").contains(function),
-                    "{function} {nth}: {outcomes:?}"
-                );
-            }
-        }
-        sim::fail("ncclCommDestroy:2");
-        on_two_ranks(use_everything)?;
-        sim::fail("ncclAllReduce:2,ncclCommAbort:2");
-        assert_fails(on_two_ranks(use_everything), &["ncclAllReduce"]);
-
-        sim::fail("");
-        on_two_ranks(use_everything)?;
-        for ordinal in 0..2 {
-            accel::cuda::synchronize_device(ordinal)?;
-            assert_eq!(accel::cuda::memory_stats(ordinal)?.allocated, 0);
-        }
-        Ok(())
-    });
-}
-
-#[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
-fn a_collective_that_never_finishes_is_aborted() {
-    let impatient = || {
-        Process::simulated()
-            .may_complain()
-            .env("CANDLE_COLLECTIVE_TIMEOUT", "1")
-    };
-    // The call blocks on the host.
-    impatient().run(|| {
-        let ranks = Communicator::for_devices([0, 1])?;
-        assert_fails(ranks[0].barrier(), &["all_reduce did not finish in 1s"]);
-        assert_fails(ranks[1].barrier(), &["was aborted", "did not finish"]);
-        Ok(())
-    });
-    // The kernel spins, and the host is not inside any call of ours.
-    impatient().run(|| {
-        sim::fail("cuEventQuery:NOT_READY");
-        on_two_ranks(|world| {
-            world.all_gather(&Tensor::new(1f32, world.device())?)?;
-            for _ in 0..600 {
-                if sim::count("ncclCommAbort") == 2 {
-                    break;
-                }
-                std::thread::sleep(Duration::from_millis(50));
-            }
-            assert_eq!(sim::count("ncclCommAbort"), 2);
-            assert_fails(world.synchronize(), &["all_gather did not finish in 1s"]);
-            Ok(())
-        })
-    });
-}
-
-#[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
-fn a_dropped_rank_fails_the_others_at_once() {
-    Process::with_gpus(2).run(|| {
-        let mut ranks = Communicator::for_devices([0, 1])?;
-        ranks.pop();
-        assert_fails(ranks[0].barrier(), &["another rank was dropped"]);
         Ok(())
     });
 }
