@@ -1,35 +1,50 @@
-//! Reading the JSON that Python programs write.
+//! The JSON that Python programs read and write.
 
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
 use jiter::JsonValue;
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use super::staged::Staged;
 use crate::error::{Error, Result};
 
 /// The index of a model with a million tensors is about this large.
 const MAX_JSON_BYTES: u64 = 100_000_000;
 
-pub(super) fn read_json(path: &Path) -> Result<Value> {
+pub(super) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     let invalid = |reason: String| Error::data(format!("JSON in {}", path.display()), reason);
     let file = File::open(path).map_err(|cause| Error::io(path, cause))?;
-    let mut text = String::new();
+    let mut bytes = Vec::new();
     let len = file
         .take(MAX_JSON_BYTES + 1)
-        .read_to_string(&mut text)
+        .read_to_end(&mut bytes)
         .map_err(|cause| Error::io(path, cause))?;
     if len as u64 > MAX_JSON_BYTES {
         return Err(invalid(format!("it is over {MAX_JSON_BYTES} bytes")));
     }
-    parse(&text).map_err(invalid)
+    parse(&bytes).and_then(|json| typed(&json)).map_err(invalid)
+}
+
+/// The error names the key at fault.
+pub(super) fn typed<T: DeserializeOwned>(json: &Value) -> Result<T, String> {
+    serde_path_to_error::deserialize(json).map_err(|error| error.to_string())
+}
+
+pub(super) fn stage(path: &Path, json: &Value) -> Result<Staged> {
+    Staged::of(path, format!("{json:#}\n").as_bytes())
 }
 
 /// Python writes `NaN` and `Infinity`, which the configurations of Mamba models hold. They become
 /// `{"__float__": "Infinity"}`, as transformers 5 spells them.
-pub(super) fn parse(text: &str) -> Result<Value, String> {
-    let bytes = text.trim_start_matches('\u{feff}').as_bytes();
+pub(super) fn parse(bytes: &[u8]) -> Result<Value, String> {
+    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+    if is_malformed {
+        return Err(format!("it is not {} text", encoding.name()));
+    }
+    let bytes = text.as_bytes();
     let value = JsonValue::parse(bytes, true).map_err(|error| error.description(bytes))?;
     Ok(standard(&value))
 }

@@ -1,11 +1,11 @@
 //! What a file says about its quantised tensors, and the parts that each is stored as.
 
 use std::collections::BTreeMap;
-use std::str::FromStr;
 
 use candle_core::DType;
 use safetensors::Dtype;
-use serde_json::{Map, Value, json};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
 use crate::fp8::pack::packed_dims;
 use crate::fp8::{Format, Quantized, Scaling};
@@ -17,7 +17,8 @@ const VERSION: u64 = 1;
 
 pub(super) type Descriptions = BTreeMap<String, Description>;
 
-#[derive(Debug)]
+#[derive(Debug, Deserialize)]
+#[serde(try_from = "Entry")]
 pub(super) struct Description {
     pub(super) format: Format,
     pub(super) scaling: Scaling,
@@ -79,39 +80,53 @@ impl Description {
                 .then(|| part("_tensor_scale", Dtype::F32, Vec::new())),
         }
     }
+}
 
-    fn to_json(&self) -> Value {
-        json!({
-            "format": self.format.to_string(),
-            "scaling": self.scaling.to_string(),
-            "shape": self.dims,
-            "two_levels": self.two_levels,
-        })
-    }
+/// What is stored under [`KEY`]. A later version may describe its tensors otherwise.
+#[derive(Deserialize, Serialize)]
+struct Document<Tensors> {
+    version: u64,
+    tensors: Tensors,
+}
 
-    fn from_json(json: &Value) -> Result<Self, String> {
-        fn parsed<T: FromStr<Err = Error>>(json: &Value, key: &str) -> Result<T, String> {
-            let text = json[key].as_str().ok_or(format!("it has no {key}"))?;
-            text.parse().map_err(|error: Error| error.to_string())
+/// A [`Description`] as it is stored.
+#[derive(Deserialize, Serialize)]
+struct Entry {
+    format: String,
+    scaling: String,
+    shape: Vec<usize>,
+    two_levels: bool,
+}
+
+impl From<&Description> for Entry {
+    fn from(description: &Description) -> Self {
+        Self {
+            format: description.format.to_string(),
+            scaling: description.scaling.to_string(),
+            shape: description.dims.clone(),
+            two_levels: description.two_levels,
         }
-        let (format, scaling): (Format, Scaling) =
-            (parsed(json, "format")?, parsed(json, "scaling")?);
-        scaling
-            .validate(format)
-            .map_err(|error| error.to_string())?;
-        let dims: Vec<usize> = serde_json::from_value(json["shape"].clone())
-            .map_err(|_| "its shape is not a list of sizes")?;
-        dispatch::checked_len(&dims.as_slice().into(), DType::F64)
+    }
+}
+
+impl TryFrom<Entry> for Description {
+    type Error = String;
+
+    fn try_from(entry: Entry) -> Result<Self, String> {
+        let reason = |error: Error| error.to_string();
+        let format: Format = entry.format.parse().map_err(reason)?;
+        let scaling: Scaling = entry.scaling.parse().map_err(reason)?;
+        scaling.validate(format).map_err(reason)?;
+        dispatch::checked_len(&entry.shape.as_slice().into(), DType::F64)
             .map_err(|_| "its shape is too large")?;
-        let two_levels = json["two_levels"]
-            .as_bool()
-            .filter(|&two_levels| !two_levels || scaling == Scaling::Nvfp4)
-            .ok_or("two_levels must be false, or true with NVFP4")?;
+        if entry.two_levels && scaling != Scaling::Nvfp4 {
+            return Err("only NVFP4 has two levels".into());
+        }
         Ok(Self {
             format,
             scaling,
-            dims,
-            two_levels,
+            dims: entry.shape,
+            two_levels: entry.two_levels,
         })
     }
 }
@@ -119,29 +134,30 @@ impl Description {
 pub(super) fn encode(descriptions: &Descriptions) -> String {
     let entries = descriptions
         .iter()
-        .map(|(name, entry)| (name.clone(), entry.to_json()));
-    json!({ "version": VERSION, "tensors": entries.collect::<Map<_, _>>() }).to_string()
+        .map(|(name, own)| (name, Entry::from(own)));
+    json!(Document {
+        version: VERSION,
+        tensors: BTreeMap::from_iter(entries),
+    })
+    .to_string()
 }
 
 /// The error is the reason.
 pub(super) fn decode(text: &str) -> Result<Descriptions, String> {
-    let json: Value =
-        serde_json::from_str(text).map_err(|error| format!("{KEY} is not JSON: {error}"))?;
-    let version = json["version"]
-        .as_u64()
-        .ok_or(format!("{KEY} has no version"))?;
+    let malformed = |error| format!("{KEY} is malformed: {error}");
+    let Document::<Option<Value>> { version, tensors } =
+        serde_json::from_str(text).map_err(malformed)?;
     if version != VERSION {
         return Err(format!(
             "its format is version {version}, and this release reads version {VERSION}; \
              update candle-accelerator"
         ));
     }
-    let entries = json["tensors"]
-        .as_object()
-        .ok_or(format!("{KEY} lists no tensors"))?;
-    let described = |(name, entry): (&String, _)| match Description::from_json(entry) {
-        Ok(description) => Ok((name.clone(), description)),
+    let entries: BTreeMap<String, Value> =
+        serde_json::from_value(tensors.unwrap_or_default()).map_err(malformed)?;
+    let described = |(name, entry)| match serde_json::from_value(entry) {
+        Ok(description) => Ok((name, description)),
         Err(reason) => Err(format!("tensor {name:?}: {reason}")),
     };
-    entries.iter().map(described).collect()
+    entries.into_iter().map(described).collect()
 }

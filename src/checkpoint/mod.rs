@@ -6,6 +6,7 @@ mod model;
 pub(crate) mod peft;
 mod read;
 mod scales;
+mod staged;
 mod training_state;
 mod write;
 
@@ -15,6 +16,7 @@ use crate::fp8::Quantized;
 
 pub use model::Fp8Checkpoint;
 pub use read::Checkpoint;
+pub use staged::save_file;
 pub use training_state::TrainingState;
 pub use write::save;
 

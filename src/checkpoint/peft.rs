@@ -5,9 +5,9 @@ use std::path::Path;
 
 use candle_core::{DType, Device, Tensor};
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::json::read_json;
+use super::json::{self, read_json};
 use super::{Checkpoint, write};
 use crate::error::{Error, Result};
 
@@ -75,8 +75,8 @@ pub(crate) fn save(
     settings: &Settings,
     tensors: BTreeMap<String, Tensor>,
 ) -> Result<()> {
-    let mut config = json!(settings);
-    config["peft_type"] = json!("LORA");
+    let mut config = serde_json::json!(settings);
+    config["peft_type"] = "LORA".into();
     config["target_modules"] = tensors
         .keys()
         .filter_map(|name| name.strip_suffix(PARTS[0]))
@@ -85,12 +85,11 @@ pub(crate) fn save(
     std::fs::create_dir_all(folder).map_err(|cause| Error::io(folder, cause))?;
     let named = tensors
         .into_iter()
-        .map(|(name, tensor)| (format!("{PREFIX}{name}"), tensor));
-    write::save(folder.join(WEIGHTS), named)?;
-    let path = folder.join(CONFIG);
-    write::atomically(&path, |file| {
-        writeln!(file, "{config:#}").map_err(|cause| Error::io(&path, cause))
-    })
+        .map(|(name, tensor)| (format!("{PREFIX}{name}"), tensor.into()));
+    write::commit([
+        write::stage_tensors(&folder.join(WEIGHTS), &Vec::from_iter(named))?,
+        json::stage(&folder.join(CONFIG), &config)?,
+    ])
 }
 
 /// With each layer's [`PARTS`], in F32.
@@ -143,8 +142,7 @@ fn parse(config: Value) -> Result<Settings, String> {
             "it has {key} = {value}, which this crate does not implement"
         ));
     }
-    let settings: Settings =
-        serde_json::from_value(config).map_err(|error| format!("{CONFIG}: {error}"))?;
+    let settings: Settings = json::typed(&config).map_err(|error| format!("{CONFIG}: {error}"))?;
     settings.check().map(|()| settings)
 }
 
@@ -157,6 +155,8 @@ fn is_implemented(key: &str, value: &Value) -> bool {
             ["gaussian", "eva", "orthogonal"].contains(&&**method)
         }
         ("init_lora_weights", _) => true,
-        _ => UNDERSTOOD.contains(&key) || *value == json!([]) || *value == json!({}),
+        (_, Value::Array(items)) if items.is_empty() => true,
+        (_, Value::Object(fields)) if fields.is_empty() => true,
+        _ => UNDERSTOOD.contains(&key),
     }
 }

@@ -191,7 +191,7 @@ impl Checkpoint {
     }
 
     /// Whether [`load`](Self::load) gives a [`Quantized`] for this name.
-    pub fn is_quantized(&self, name: &str) -> bool {
+    pub(super) fn is_quantized(&self, name: &str) -> bool {
         self.description(name).is_some()
     }
 

@@ -1,6 +1,5 @@
 //! Writing a checkpoint.
 
-use std::io::{BufWriter, Write};
 use std::path::Path;
 
 use candle_core::{DType, Device, Tensor};
@@ -9,14 +8,15 @@ use serde_json::{Map, json};
 
 use super::metadata::{self, Description, Descriptions, Part};
 use super::scales::Encoding;
+use super::staged::Staged;
 use super::{MAX_HEADER_BYTES, Stored};
 use crate::fp8::Quantized;
-use crate::{Error, Result, dispatch, exec};
+use crate::{Error, Result, dispatch, exec, runtime};
 
 /// Writes named tensors, quantised or plain and on any device, as one safetensors file.
 ///
-/// The file appears whole or not at all, so an earlier one survives a failure. One tensor at a
-/// time is copied to the host.
+/// It is written as by [`save_file`](crate::save_file), so an earlier one survives a failure. One
+/// tensor at a time is copied to the host.
 ///
 /// ```
 /// use candle_accelerator::candle_core::{DType, Device, Tensor};
@@ -37,7 +37,8 @@ use crate::{Error, Result, dispatch, exec};
 ///
 /// # Errors
 /// If two tensors would have one name in the file, an MX scale is not a power of two, a plain
-/// tensor has one of candle's placeholder dtypes, or the file cannot be written.
+/// tensor has one of candle's placeholder dtypes, the file cannot be written, or a collective
+/// [was aborted](crate::distributed::Communicator#failure).
 pub fn save(
     path: impl AsRef<Path>,
     tensors: impl IntoIterator<Item = (impl Into<String>, impl Into<Stored>)>,
@@ -45,7 +46,13 @@ pub fn save(
     let named = tensors
         .into_iter()
         .map(|(name, stored)| (name.into(), stored.into()));
-    write_tensors(path.as_ref(), &named.collect::<Vec<_>>())
+    commit([stage_tensors(path.as_ref(), &named.collect::<Vec<_>>())?])
+}
+
+/// Puts files that belong together in their places, unless the tensors in them may be void.
+pub(super) fn commit(files: impl IntoIterator<Item = Staged>) -> Result<()> {
+    runtime::aborted::refuse("saving")?;
+    files.into_iter().try_for_each(Staged::commit)
 }
 
 /// Where a part's bytes come from.
@@ -60,7 +67,7 @@ fn refusal(name: &str, reason: &str) -> Error {
     Error::argument("fp8::save", format!("tensor {name:?} {reason}"))
 }
 
-pub(super) fn write_tensors(path: &Path, tensors: &[(String, Stored)]) -> Result<()> {
+pub(super) fn stage_tensors(path: &Path, tensors: &[(String, Stored)]) -> Result<Staged> {
     let (mut parts, mut descriptions) = (Vec::new(), Descriptions::new());
     for (name, stored) in tensors {
         match stored {
@@ -78,52 +85,27 @@ pub(super) fn write_tensors(path: &Path, tensors: &[(String, Stored)]) -> Result
             }
         }
     }
-    write_parts(path, parts, Some(&descriptions))
+    stage_parts(path, parts, Some(&descriptions))
 }
 
 /// Without `descriptions`, the file is in another program's layout.
-pub(super) fn write_parts(
+pub(super) fn stage_parts(
     path: &Path,
     mut parts: Vec<(Part, Source)>,
     descriptions: Option<&Descriptions>,
-) -> Result<()> {
+) -> Result<Staged> {
     // The widest come first, so that every part is aligned for a reader that maps the file.
     parts.sort_by(|(a, _), (b, _)| b.dtype.cmp(&a.dtype).then_with(|| a.name.cmp(&b.name)));
     let header = header(parts.iter().map(|(part, _)| part), descriptions)?;
 
     let failed = |cause| Error::io(path, cause);
-    atomically(path, |file| {
+    Staged::new(path, |file| {
         file.write_all(&header).map_err(failed)?;
         for (part, source) in parts.iter().filter(|(part, _)| !part.dims.contains(&0)) {
             file.write_all(&bytes(part, source)?).map_err(failed)?;
         }
         Ok(())
     })
-}
-
-/// Writes a file that appears whole or not at all.
-pub(super) fn atomically(
-    path: &Path,
-    fill: impl FnOnce(&mut dyn Write) -> Result<()>,
-) -> Result<()> {
-    let failed = |cause| Error::io(path, cause);
-    let folder = path
-        .parent()
-        .filter(|folder| !folder.as_os_str().is_empty());
-    // Unlike `tempfile_in`, this leaves the permissions to the umask.
-    let file = tempfile::Builder::new()
-        .make_in(folder.unwrap_or(Path::new(".")), |path| {
-            std::fs::File::create_new(path)
-        })
-        .map_err(failed)?;
-    let mut writer = BufWriter::new(file.as_file());
-    fill(&mut writer)?;
-    let written = writer
-        .into_inner()
-        .map_err(|error| failed(error.into_error()))?;
-    written.sync_all().map_err(failed)?;
-    file.persist(path).map_err(|error| failed(error.error))?;
-    Ok(())
 }
 
 pub(super) fn plain_part(name: &str, tensor: &Tensor) -> Result<Part> {

@@ -244,7 +244,13 @@ fn a_failed_save_leaves_the_old_file() -> Result<()> {
         ordinary.metadata()?.permissions()
     );
     let nowhere = fp8::save(folder.path().join("absent/file"), contents()?);
-    assert!(matches!(nowhere, Err(Error::Io { .. })));
+    let nowhere = nowhere.unwrap_err();
+    assert!(matches!(nowhere, Error::Io { .. }));
+    assert!(
+        std::error::Error::source(&nowhere)
+            .unwrap()
+            .is::<std::io::Error>()
+    );
     Ok(())
 }
 
@@ -293,7 +299,7 @@ fn another_programs_fp8_is_never_loaded_unscaled() -> Result<()> {
     let (mut header, data) = split(&file);
     header["__metadata__"] = json!({ "format": "pt" });
     let foreign = open(&join(&header, data))?;
-    assert!(foreign.contains("row_scale_inv") && !foreign.is_quantized("row"));
+    assert!(foreign.contains("row_scale_inv") && foreign.contains("row"));
     assert_fails(
         foreign.load("block", &Device::Cpu),
         &["\"block\"", "how it is scaled"],
@@ -403,10 +409,12 @@ fn fuzzed_files_load_or_fail_cleanly() -> Result<()> {
             Err(error) => assert!(matches!(error, Error::InvalidData { .. }), "{error}"),
             Ok(checkpoint) => {
                 opened += 1;
-                for name in checkpoint
-                    .names()
-                    .filter(|name| checkpoint.is_quantized(name))
-                {
+                for name in checkpoint.names().filter(|name| {
+                    matches!(
+                        checkpoint.load(name, &Device::Cpu),
+                        Ok(Stored::Quantized(_))
+                    )
+                }) {
                     checkpoint.load(name, &Device::Cpu)?.to_tensor(DType::F32)?;
                 }
             }

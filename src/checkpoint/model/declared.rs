@@ -1,8 +1,13 @@
 //! What a model's configuration says about its weights, and whether we can honour it.
 
+use std::collections::BTreeMap;
+
+use serde::de::IgnoredAny;
+use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 use super::files::{CONFIG, Files};
+use crate::checkpoint::json::typed;
 use crate::error::Result;
 use crate::fp8::Scaling;
 
@@ -69,134 +74,221 @@ impl Declared {
             .iter()
             .filter_map(|place| config.pointer(place))
             .find(is_filled);
-        let (section, modelopt) = (section.unwrap_or(&Value::Null), &modelopt["quantization"]);
-        for (file, section) in [(CONFIG, section), (MODELOPT_CONFIG, modelopt)] {
-            check(section).map_err(|reason| files.refusal(format!("its {file} {reason}")))?;
-        }
+        let parse = |file, section| {
+            Section::parse(section).map_err(|reason| files.refusal(format!("its {file} {reason}")))
+        };
+        let section = parse(CONFIG, section.unwrap_or(&Value::Null))?;
+        let modelopt = parse(MODELOPT_CONFIG, &modelopt["quantization"])?;
 
-        let by_group =
-            members(&section["config_groups"]).filter_map(|group| of_group(&group["weights"]));
-        let overall = section
-            .get("weight_block_size")
-            .and_then(|sides| match sides {
-                Value::Null => Some(Scaling::Tensor),
-                _ => block(&sides[0], &sides[1]),
-            });
-        let by_layer = [section, modelopt]
-            .into_iter()
-            .flat_map(with_layers)
-            .filter_map(of_algorithm);
+        let by_group = section
+            .schemes()
+            .filter_map(|scheme| scheme.weights.as_ref()?.scaling());
+        let overall = section.weight_block_size.and_then(|sides| match sides {
+            None => Some(Scaling::Tensor),
+            Some([rows, cols]) => block(rows, cols),
+        });
+        let by_layer =
+            (section.algorithms().chain(modelopt.algorithms())).filter_map(Algorithm::scaling);
         let mut scalings: Vec<_> = by_group.chain(overall).chain(by_layer).collect();
         // Some configurations have a group for each layer.
         scalings.sort_by_key(|scaling| scaling.tile());
         scalings.dedup();
         Ok(Self {
             scalings,
-            is_uncompressed: section["format"] == "dense",
+            is_uncompressed: section.is_dense(),
         })
     }
 }
 
-/// The error names a setting that would change the model's results, and that we do not implement.
-fn check(section: &Value) -> Result<(), String> {
-    one_of(section, "quant_method", METHODS)?;
-    // bitsandbytes once wrote these in place of a method.
-    one_of(section, "load_in_4bit", &["false"])?;
-    one_of(section, "load_in_8bit", &["false"])?;
-    one_of(section, "format", FORMATS)?;
-    one_of(&section["sparsity_config"], "format", &["dense"])
-        .map_err(|reason| format!("{reason} in sparsity_config"))?;
-    if section["format"] != "dense" {
-        for group in members(&section["config_groups"]) {
-            one_of(group, "format", FORMATS)?;
-            one_of(&group["weights"], "type", &["float"])?;
-            one_of(&group["weights"], "num_bits", &["4", "8"])?;
-        }
-    }
-    for layer in with_layers(section) {
-        one_of(layer, "quant_algo", ALGORITHMS)?;
-        one_of(layer, "pre_quant_scale", &["false"])?;
-        one_of(layer, "has_zero_point", &["false"])?;
-    }
-    let transforms = members(&section["transform_config"]["config_groups"])
-        .flat_map(|group| members(&group["apply"]));
-    for transform in transforms {
-        one_of(transform, "location", OFFLINE)
-            .map_err(|reason| format!("{reason} in transform_config"))?;
-    }
-    Ok(())
+/// Entries by their names. Like every setting here, they may be absent or null.
+type Named<T> = Option<BTreeMap<String, T>>;
+
+fn entries<T>(named: &Named<T>) -> impl Iterator<Item = &T> {
+    named.iter().flat_map(BTreeMap::values)
 }
 
-/// A setting that is absent or null is fine.
-fn one_of(section: &Value, key: &str, known: &[&str]) -> Result<(), String> {
-    let value = &section[key];
-    let text = value
-        .as_str()
-        .map_or_else(|| value.to_string(), str::to_owned);
-    match value.is_null()
-        || known
+/// A `quantization_config`, with the settings of every method that we know.
+#[derive(Default, Deserialize)]
+struct Section {
+    /// bitsandbytes once wrote these two in place of a method.
+    load_in_4bit: Option<bool>,
+    load_in_8bit: Option<bool>,
+    format: Option<String>,
+    sparsity_config: Option<Sparsity>,
+    config_groups: Named<Group>,
+    transform_config: Option<Transforms>,
+    /// Null, unlike an absent one, means one scale per tensor.
+    #[serde(default, deserialize_with = "present")]
+    weight_block_size: Option<Option<[i64; 2]>>,
+    /// ModelOpt describes a model as a whole, or each of its layers.
+    #[serde(flatten)]
+    overall: Algorithm,
+    quantized_layers: Named<Algorithm>,
+}
+
+fn present<'de, D: Deserializer<'de>, T: Deserialize<'de>>(from: D) -> Result<Option<T>, D::Error> {
+    T::deserialize(from).map(Some)
+}
+
+#[derive(Deserialize)]
+struct Sparsity {
+    format: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a scheme of compressed-tensors'")]
+enum Group {
+    /// Only the layers, under the name of a scheme.
+    Preset(#[expect(dead_code, reason = "only its shape matters")] Vec<IgnoredAny>),
+    Scheme(Scheme),
+}
+
+#[derive(Deserialize)]
+struct Scheme {
+    format: Option<String>,
+    weights: Option<Weights>,
+}
+
+#[derive(Deserialize)]
+struct Weights {
+    r#type: Option<String>,
+    num_bits: Option<u32>,
+    strategy: Option<String>,
+    group_size: Option<i64>,
+    block_structure: Option<[i64; 2]>,
+}
+
+#[derive(Deserialize)]
+struct Transforms {
+    config_groups: Named<Transform>,
+}
+
+#[derive(Deserialize)]
+struct Transform {
+    apply: Option<Vec<Application>>,
+}
+
+#[derive(Deserialize)]
+struct Application {
+    location: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+struct Algorithm {
+    quant_algo: Option<String>,
+    group_size: Option<i64>,
+    pre_quant_scale: Option<bool>,
+    has_zero_point: Option<bool>,
+}
+
+impl Section {
+    /// The error names a setting that would change the model's results, and that we do not implement.
+    fn parse(json: &Value) -> Result<Self, String> {
+        #[derive(Deserialize)]
+        struct Method {
+            quant_method: Option<String>,
+        }
+        if json.is_null() {
+            return Ok(Self::default());
+        }
+        let malformed = |reason| format!("has a malformed quantisation: {reason}");
+        // This comes first, since another method may mean anything by the other keys.
+        let Method { quant_method } = typed(json).map_err(malformed)?;
+        one_of("quant_method", quant_method, METHODS)?;
+        let section: Self = typed(json).map_err(malformed)?;
+        section.check().map(|()| section)
+    }
+
+    fn check(&self) -> Result<(), String> {
+        one_of("load_in_4bit", self.load_in_4bit, &["false"])?;
+        one_of("load_in_8bit", self.load_in_8bit, &["false"])?;
+        one_of("format", self.format.as_ref(), FORMATS)?;
+        if let Some(Sparsity { format }) = &self.sparsity_config {
+            one_of("sparsity_config's format", format.as_ref(), &["dense"])?;
+        }
+        for scheme in self.schemes().filter(|_| !self.is_dense()) {
+            one_of("format", scheme.format.as_ref(), FORMATS)?;
+            if let Some(weights) = &scheme.weights {
+                one_of("type", weights.r#type.as_ref(), &["float"])?;
+                one_of("num_bits", weights.num_bits, &["4", "8"])?;
+            }
+        }
+        for layer in self.algorithms() {
+            one_of("quant_algo", layer.quant_algo.as_ref(), ALGORITHMS)?;
+            one_of("pre_quant_scale", layer.pre_quant_scale, &["false"])?;
+            one_of("has_zero_point", layer.has_zero_point, &["false"])?;
+        }
+        let transforms = self
+            .transform_config
             .iter()
-            .any(|known| known.eq_ignore_ascii_case(text.trim()))
-    {
-        true => Ok(()),
-        false => Err(format!(
-            "sets {key} to {value}, which is not implemented; it may be {}",
+            .flat_map(|all| entries(&all.config_groups));
+        for Application { location } in transforms.flat_map(|own| own.apply.iter().flatten()) {
+            one_of("a location in transform_config", location.as_ref(), OFFLINE)?;
+        }
+        Ok(())
+    }
+
+    fn is_dense(&self) -> bool {
+        self.format.as_deref() == Some("dense")
+    }
+
+    fn schemes(&self) -> impl Iterator<Item = &Scheme> {
+        entries(&self.config_groups).filter_map(|group| match group {
+            Group::Scheme(scheme) => Some(scheme),
+            Group::Preset(_) => None,
+        })
+    }
+
+    fn algorithms(&self) -> impl Iterator<Item = &Algorithm> {
+        std::iter::once(&self.overall).chain(entries(&self.quantized_layers))
+    }
+}
+
+fn one_of(key: &str, value: Option<impl ToString>, known: &[&str]) -> Result<(), String> {
+    let is_known = |value: &String| {
+        known
+            .iter()
+            .any(|known| known.eq_ignore_ascii_case(value.trim()))
+    };
+    match value.map(|value| value.to_string()) {
+        Some(value) if !is_known(&value) => Err(format!(
+            "sets {key} to {value:?}, which is not implemented; it may be {}",
             known.join(", ")
         )),
+        _ => Ok(()),
     }
 }
 
-/// Those of an object or of an array.
-fn members(value: &Value) -> impl Iterator<Item = &Value> {
-    let fields = value
-        .as_object()
-        .into_iter()
-        .flat_map(|fields| fields.values());
-    fields.chain(value.as_array().into_iter().flatten())
-}
-
-/// ModelOpt describes a model as a whole, or each of its layers.
-fn with_layers(section: &Value) -> impl Iterator<Item = &Value> {
-    std::iter::once(section).chain(members(&section["quantized_layers"]))
-}
-
-fn of_group(weights: &Value) -> Option<Scaling> {
-    let in_groups = || block(&1.into(), &weights["group_size"]);
-    match weights["strategy"].as_str() {
-        _ if weights["num_bits"] == 4 || weights.is_null() => None,
-        Some("tensor") => Some(Scaling::Tensor),
-        Some("channel") => Some(Scaling::Row),
-        Some("group") => in_groups(),
-        Some("block") => block(
-            &weights["block_structure"][0],
-            &weights["block_structure"][1],
-        ),
-        None => in_groups().or(Some(if weights["group_size"] == -1 {
-            Scaling::Row
-        } else {
-            Scaling::Tensor
-        })),
-        Some(_) => None,
+impl Weights {
+    fn scaling(&self) -> Option<Scaling> {
+        match (self.strategy.as_deref(), self.group_size) {
+            _ if self.num_bits == Some(4) => None,
+            (Some("channel"), _) | (None, Some(-1)) => Some(Scaling::Row),
+            (Some("group") | None, Some(size @ 1..)) => block(1, size),
+            (Some("tensor") | None, _) => Some(Scaling::Tensor),
+            (Some("block"), _) => self
+                .block_structure
+                .and_then(|[rows, cols]| block(rows, cols)),
+            (Some(_), _) => None,
+        }
     }
 }
 
-fn of_algorithm(layer: &Value) -> Option<Scaling> {
-    let side = layer.get("group_size");
-    match layer["quant_algo"].as_str()? {
-        "FP8" => Some(Scaling::Tensor),
-        "FP8_PER_CHANNEL_PER_TOKEN" => Some(Scaling::Row),
-        "FP8_PB_WO" => block(side.unwrap_or(&128.into()), side.unwrap_or(&128.into())),
-        "MXFP8" => block(&1.into(), side.unwrap_or(&32.into())),
-        _ => None,
+impl Algorithm {
+    fn scaling(&self) -> Option<Scaling> {
+        let side = |usual| self.group_size.unwrap_or(usual);
+        match self.quant_algo.as_deref()? {
+            "FP8" => Some(Scaling::Tensor),
+            "FP8_PER_CHANNEL_PER_TOKEN" => Some(Scaling::Row),
+            "FP8_PB_WO" => block(side(128), side(128)),
+            "MXFP8" => block(1, side(32)),
+            _ => None,
+        }
     }
 }
 
-fn block(rows: &Value, cols: &Value) -> Option<Scaling> {
-    let side = |side: &Value| {
-        usize::try_from(side.as_u64()?)
-            .ok()
-            .filter(|&side| side > 0)
-    };
+fn block(rows: i64, cols: i64) -> Option<Scaling> {
+    let side = |side| usize::try_from(side).ok().filter(|&side| side > 0);
     Some(Scaling::Block {
         rows: side(rows)?,
         cols: side(cols)?,

@@ -11,7 +11,7 @@ use super::declared::{OWN_METHOD, SECTIONS};
 use super::files::{CONFIG, SINGLE};
 use super::targets::{Targets, is_widened};
 use crate::checkpoint::metadata::Part;
-use crate::checkpoint::write::{Source, atomically, plain_part, write_parts, write_tensors};
+use crate::checkpoint::write::{Source, commit, plain_part, stage_parts, stage_tensors};
 use crate::checkpoint::{Stored, json};
 use crate::error::{Error, Result};
 use crate::fp8::pack::packed_dims;
@@ -22,7 +22,7 @@ const OP: &str = "Fp8Checkpoint::save";
 const OWN_FILE: &str = "model.candle-accelerator.safetensors";
 
 pub(super) fn save(folder: &Path, config: &str, tensors: &[(String, Stored)]) -> Result<()> {
-    let mut config = match json::parse(config) {
+    let mut config = match json::parse(config.as_bytes()) {
         Ok(config) if config.is_object() => config,
         Ok(_) => {
             return Err(Error::argument(
@@ -64,7 +64,9 @@ pub(super) fn save(folder: &Path, config: &str, tensors: &[(String, Stored)]) ->
     };
     for entry in fs::read_dir(folder).map_err(failed)? {
         let other = entry.map_err(failed)?.file_name();
-        if is_rival(&other.to_string_lossy()) {
+        let name = other.to_string_lossy();
+        // No program reads a hidden file, such as what an interrupted save has left.
+        if !name.starts_with('.') && is_rival(&name) {
             let reason = format!(
                 "{} holds {}, which would be taken for these weights; remove it, or choose another folder",
                 folder.display(),
@@ -73,7 +75,7 @@ pub(super) fn save(folder: &Path, config: &str, tensors: &[(String, Stored)]) ->
             return Err(Error::argument(OP, reason));
         }
     }
-    match layers {
+    let weights = match layers {
         Some(layers) => {
             let mut parts = Vec::new();
             for (name, stored) in tensors {
@@ -86,17 +88,14 @@ pub(super) fn save(folder: &Path, config: &str, tensors: &[(String, Stored)]) ->
                     description(&layers, parts.iter().map(|(part, _)| part));
             }
             parts.extend(layers.iter().flat_map(Layer::parts));
-            write_parts(&folder.join(file), parts, None)?;
+            stage_parts(&folder.join(file), parts, None)?
         }
         None => {
             config["quantization_config"] = json!({ "quant_method": OWN_METHOD });
-            write_tensors(&folder.join(file), tensors)?;
+            stage_tensors(&folder.join(file), tensors)?
         }
-    }
-    let path = folder.join(CONFIG);
-    atomically(&path, |file| {
-        writeln!(file, "{config:#}").map_err(|cause| Error::io(&path, cause))
-    })
+    };
+    commit([weights, json::stage(&folder.join(CONFIG), &config)?])
 }
 
 /// A weight in one of compressed-tensors' schemes.

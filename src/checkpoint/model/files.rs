@@ -6,9 +6,11 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use safetensors::Dtype;
+use serde::Deserialize;
 use serde_json::Value;
 
 use crate::checkpoint::json::read_json;
+use crate::checkpoint::staged::folder_of;
 use crate::error::{Error, Result};
 use crate::fp8::Checkpoint;
 
@@ -16,9 +18,15 @@ pub(super) const SINGLE: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
 pub(super) const CONFIG: &str = "config.json";
 
+#[derive(Deserialize)]
+struct Index {
+    /// The file of each tensor.
+    weight_map: BTreeMap<String, String>,
+}
+
 #[derive(Debug)]
 pub(super) struct Files {
-    folder: PathBuf,
+    pub(super) folder: PathBuf,
     shards: Vec<Checkpoint>,
     shard_of: BTreeMap<String, usize>,
 }
@@ -32,7 +40,7 @@ impl Files {
                 .find(|file| file.is_file())
             {
                 Some(file) => Self::find(file),
-                None => Self::listed(safetensors_in(path)?),
+                None => Self::listed(with_every_shard(safetensors_in(path)?)?),
             };
         }
         match has_extension(path, "json") {
@@ -49,7 +57,7 @@ impl Files {
             ));
         };
         let mut files = Self {
-            folder: folder_of(first),
+            folder: folder_of(first).into(),
             shards: Vec::new(),
             shard_of: BTreeMap::new(),
         };
@@ -68,27 +76,22 @@ impl Files {
 
     fn indexed(path: &Path) -> Result<Self> {
         let invalid = |reason: String| Error::data(format!("index {}", path.display()), reason);
-        let index = read_json(path)?;
-        let weight_map = index["weight_map"]
-            .as_object()
-            .filter(|map| !map.is_empty());
-        let weight_map =
-            weight_map.ok_or_else(|| invalid("it has no weight_map of tensors".into()))?;
+        let Index { weight_map } = read_json(path)?;
+        if weight_map.is_empty() {
+            return Err(invalid("its weight_map has no tensor".into()));
+        }
         let mut by_file: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
-        for (name, file) in weight_map {
+        for (name, file) in &weight_map {
             // A downloaded index must not send us to other folders.
-            let plain = file
-                .as_str()
-                .filter(|&file| Path::new(file).file_name() == Some(file.as_ref()));
-            let file = plain.ok_or_else(|| {
-                invalid(format!(
-                    "tensor {name:?} is in {file}, which is not a file's name"
-                ))
-            })?;
+            if Path::new(file).file_name() != Some(file.as_ref()) {
+                return Err(invalid(format!(
+                    "tensor {name:?} is in {file:?}, which is not a file's name"
+                )));
+            }
             by_file.entry(file).or_default().push(name);
         }
 
-        let folder = folder_of(path);
+        let folder = folder_of(path).to_owned();
         let (mut shards, mut shard_of) = (Vec::new(), BTreeMap::new());
         for (number, (file, names)) in by_file.into_iter().enumerate() {
             let shard = Checkpoint::open(folder.join(file))?;
@@ -155,11 +158,33 @@ impl Files {
     }
 }
 
-fn folder_of(file: &Path) -> PathBuf {
-    let parent = file
-        .parent()
-        .filter(|parent| !parent.as_os_str().is_empty());
-    parent.unwrap_or(Path::new(".")).into()
+/// Refuses sorted files that are named like `model-00001-of-00004.safetensors`, if one of their series is missing.
+fn with_every_shard(paths: Vec<PathBuf>) -> Result<Vec<PathBuf>> {
+    let missing_beside = |path: &PathBuf| {
+        let (start, count) = path.file_stem()?.to_str()?.rsplit_once("-of-")?;
+        let (model, own) = start.rsplit_once('-')?;
+        own.parse::<u32>().ok()?;
+        let (last, width) = (count.parse::<u32>().ok()?, own.len());
+        let extension = path.extension()?.display();
+        let shard = |number: u32| {
+            path.with_file_name(format!("{model}-{number:0width$}-of-{count}.{extension}"))
+        };
+        // Some series start at 0, as those of gpt-oss do, and then end at their count or one before.
+        let starts_at_zero = paths.binary_search(&shard(0)).is_ok();
+        (1..=last.saturating_sub(starts_at_zero.into()))
+            .map(shard)
+            .find(|shard| paths.binary_search(shard).is_err())
+    };
+    match paths.iter().find_map(missing_beside) {
+        Some(shard) => Err(Error::data(
+            format!("checkpoint in {}", folder_of(&shard).display()),
+            format!(
+                "its shard {} is missing",
+                shard.file_name().unwrap_or_default().display()
+            ),
+        )),
+        None => Ok(paths),
+    }
 }
 
 fn has_extension(path: &Path, extension: &str) -> bool {

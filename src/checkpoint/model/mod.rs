@@ -14,8 +14,9 @@ use candle_core::{DType, Device, Shape, Tensor};
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder};
 
-use self::files::Files;
+use self::files::{CONFIG, Files};
 use self::published::Published;
+use super::json::read_json;
 use crate::error::Result;
 use crate::fp8::Stored;
 use crate::nn::builders::offer;
@@ -106,6 +107,16 @@ impl Fp8Checkpoint {
             .into_iter()
             .map(|(name, stored)| (name.into(), stored.into()));
         export::save(folder.as_ref(), config, &named.collect::<Vec<_>>())
+    }
+
+    /// The `config.json` beside the weights, as JSON that serde reads. Python's `NaN` and `Infinity`
+    /// become objects such as `{"__float__": "NaN"}`, as in transformers.
+    ///
+    /// # Errors
+    /// If there is no such file.
+    pub fn config(&self) -> Result<String> {
+        let config: serde_json::Value = read_json(&self.0.files.folder.join(CONFIG))?;
+        Ok(config.to_string())
     }
 
     /// The tensors, in alphabetical order. A quantised one is one entry with its scales.

@@ -2,6 +2,7 @@
 
 mod generators;
 mod optimiser;
+mod overwrite;
 mod records;
 
 use std::collections::{BTreeMap, HashSet};
@@ -11,16 +12,17 @@ use candle_core::{DType, Device, DeviceLocation, Tensor};
 use candle_nn::VarMap;
 use safetensors::View;
 
+use super::write::stage_tensors;
+use super::{Checkpoint, Stored};
 use crate::error::{Error, Result};
 use crate::exec::{copied, moved};
-use crate::fp8::{self, Checkpoint, Stored};
 use crate::nn::by_name;
 use crate::nn::optim::OptimizerState;
 use crate::nn::statistics::{self, Wanted};
-use crate::ops::gradients::overwrite;
 use crate::random::State;
-use crate::runtime::refuse_in_capture;
+use crate::runtime::{aborted, refuse_in_capture};
 use optimiser::Names;
+use overwrite::overwrite;
 use records::{Records, invalid};
 
 const OP: &str = "TrainingState";
@@ -68,7 +70,7 @@ impl TrainingState {
     ///
     /// # Errors
     /// If the optimiser has a parameter that `variables` lacks or a setting out of range, a name
-    /// starts with `training.`, or a copy fails.
+    /// starts with `training.`, a copy fails, or a collective [was aborted](crate::distributed::Communicator#failure).
     pub fn of(variables: &VarMap, optimiser: &impl AsRef<OptimizerState>) -> Result<Self> {
         statistics::adopt(variables, Wanted::Changed)?;
         let optimiser = optimiser.as_ref();
@@ -84,6 +86,7 @@ impl TrainingState {
             .into_iter()
             .map(snapshot)
             .collect::<Result<_>>()?;
+        aborted::refuse("saving a training state")?;
         Ok(Self { tensors, records })
     }
 
@@ -102,7 +105,7 @@ impl TrainingState {
         self
     }
 
-    /// Writes the file atomically: after a crash, `path` holds the old state or the new one.
+    /// Writes the file as [`save_file`](crate::save_file) does: after a crash, `path` holds the old state or the new one.
     ///
     /// # Errors
     /// If the file cannot be written.
@@ -114,7 +117,9 @@ impl TrainingState {
         }
         all.insert(VERSION.into(), bytes(&FORMAT_VERSION.to_le_bytes())?);
         all.insert(CHECKSUM.into(), bytes(&checksum(&all).to_le_bytes())?);
-        fp8::save(path, all)
+        let all = Vec::from_iter(all.into_iter().map(|(name, tensor)| (name, tensor.into())));
+        // The state was sound when it was taken, whatever has been aborted since.
+        stage_tensors(path.as_ref(), &all)?.commit()
     }
 
     /// Reads what [`save`](Self::save) wrote, in this release or an earlier one.
@@ -180,7 +185,8 @@ impl TrainingState {
     ///
     /// # Errors
     /// If the model, the optimised parameters or their groups differ from those saved, in names,
-    /// shapes or dtypes. Nothing has changed then.
+    /// shapes or dtypes. No value has changed then. It needs no memory on a GPU, so only a failure of the
+    /// driver can stop it halfway, and that error says so.
     pub fn restore(
         &self,
         variables: &VarMap,
@@ -205,7 +211,7 @@ impl TrainingState {
         let generators = generators::read(&self.records, live.device)?;
 
         self.copy_to(&live.tensors)?;
-        optimiser.restore(counts, rates)?;
+        optimiser.restore(counts, rates).map_err(halfway)?;
         if let Some(generators) = generators {
             generators.restore();
         }
@@ -252,7 +258,7 @@ impl TrainingState {
 
     fn copy_to(&self, live: &BTreeMap<String, Tensor>) -> Result<()> {
         for (name, target) in live {
-            overwrite(target, &moved(&self.tensors[name], target.device())?)?;
+            overwrite(target, &self.tensors[name]).map_err(halfway)?;
         }
         Ok(())
     }
@@ -272,6 +278,10 @@ impl TrainingState {
     pub fn counter(&self, name: &str) -> Result<u64> {
         self.records.number(&format!("{COUNTER}{name}"))
     }
+}
+
+fn halfway(cause: Error) -> Error {
+    cause.context("the state is only partly restored, so restore it again before the run goes on")
 }
 
 /// The CRC-32 of each entry but the checksum itself, in order: its name, dtype, shape and bytes.

@@ -252,6 +252,14 @@ fn a_setting_that_would_change_the_results_is_refused_by_name() -> Result<()> {
     for (section, words) in [
         (json!({ "quant_method": "awq" }), ["quant_method", "awq"]),
         (json!({ "quant_method": "gptq" }), ["quant_method", "gptq"]),
+        (
+            json!({ "quant_method": "hqq", "format": [] }),
+            ["quant_method", "hqq"],
+        ),
+        (
+            json!({ "weight_block_size": "128" }),
+            ["weight_block_size", "malformed"],
+        ),
         (json!({ "load_in_4bit": true }), ["load_in_4bit", "true"]),
         (
             json!({ "format": "pack-quantized" }),
@@ -291,6 +299,7 @@ fn a_setting_that_would_change_the_results_is_refused_by_name() -> Result<()> {
     for harmless in [
         json!(null),
         json!({}),
+        json!({ "config_groups": { "FP8": ["Linear"] } }),
         json!({ "quant_method": "compressed-tensors", "config_groups": {}, "sparsity_config": {}, "transform_config": {} }),
         json!({ "transform_config": rotated("weight_output"), "sparsity_config": { "format": "dense" } }),
         json!({ "quant_method": "modelopt", "quant_algo": null, "kv_cache_quant_algo": "FP8" }),

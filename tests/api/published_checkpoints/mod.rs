@@ -3,6 +3,8 @@
 //! `scripts/make_published_fixtures.py` had compressed-tensors and ModelOpt write the fixtures.
 
 mod families;
+#[cfg(unix)]
+mod files;
 mod saving;
 
 use std::collections::HashMap;
@@ -117,8 +119,22 @@ fn a_model_opens_by_its_index_its_files_or_a_folder_without_an_index() -> Result
         "\u{feff}{\"limit\": [NaN,-Infinity, Infinity],",
         1,
     );
-    fs::write(config, edited.replace('\n', "\r\n"))?;
-    assert_loads_as(&Fp8Checkpoint::open(folder.path())?, "block", &Device::Cpu)
+    let edited = edited.replace('\n', "\r\n");
+    let utf16 = Vec::from_iter(edited.encode_utf16().flat_map(u16::to_le_bytes));
+    for bytes in [edited.as_bytes(), &utf16] {
+        fs::write(&config, bytes)?;
+        let checkpoint = Fp8Checkpoint::open(folder.path())?;
+        assert_loads_as(&checkpoint, "block", &Device::Cpu)?;
+        let standard: serde_json::Value = serde_json::from_str(&checkpoint.config()?)?;
+        assert_eq!(standard["limit"][1], json!({ "__float__": "-Infinity" }));
+    }
+
+    for number in [4, 1] {
+        let shard = format!("model-0000{number}-of-00004.safetensors");
+        fs::remove_file(folder.path().join(&shard))?;
+        assert_fails(Fp8Checkpoint::open(folder.path()), &[&shard, "is missing"]);
+    }
+    Ok(())
 }
 
 /// A tensor as a file holds it.
@@ -227,8 +243,10 @@ fn each_writers_way_with_scales_is_understood() -> Result<()> {
         );
     }
     let no_blocks = Some(json!({ "weight_block_size": null }));
-    let per_tensor = written(&[twos(&[130, 1]), counting(SCALE_INV, &[1, 1])], no_blocks)?;
-    assert_eq!(values(&weight_of(per_tensor, &Device::Cpu)?), [2.; 130]);
+    for config in [no_blocks, Some(json!({ "quant_method": "fp8" })), None] {
+        let per_tensor = written(&[twos(&[130, 1]), counting(SCALE_INV, &[1, 1])], config)?;
+        assert_eq!(values(&weight_of(per_tensor, &Device::Cpu)?), [2.; 130]);
+    }
     let calibrated = written(
         &[counting(WEIGHT, &[2, 1]), counting(SCALE, &[2, 1])],
         Some(json!({ "format": "dense" })),

@@ -28,6 +28,7 @@ in_own_process!(
     version_1_gives_narrow_weights_their_master_copies,
     version_2_opens_whole,
     groups_rates_masters_and_default_generators_come_back,
+    empty_parameters_come_back,
     another_model_is_refused_untouched
 );
 
@@ -117,6 +118,20 @@ fn version_1_opens_whole(device: &Device) -> Result<()> {
     whole.train(6)?;
     run.train(3)?;
     assert_close(run.model.weight(), whole.model.weight(), 1e-5);
+    Ok(())
+}
+
+fn empty_parameters_come_back(device: &Device) -> Result<()> {
+    let (variables, file) = (VarMap::new(), tempfile::NamedTempFile::new()?);
+    let layer = nn::linear(5, 0, nn::var_builder(&variables, DType::BF16, device))?;
+    let mut optimiser = AdamW::new_lr(variables.all_vars(), 0.1)?;
+    TrainingState::of(&variables, &optimiser)?.save(&file)?;
+    optimiser.set_learning_rate(0.5);
+    TrainingState::load(&file)?.restore(&variables, &mut optimiser)?;
+    assert_eq!(
+        (layer.weight().dims(), optimiser.learning_rate()),
+        (&[0, 5][..], 0.1)
+    );
     Ok(())
 }
 
@@ -313,4 +328,25 @@ fn no_altered_bit_goes_unnoticed() -> Result<()> {
         );
     }
     Ok(())
+}
+
+#[test]
+#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+fn a_restore_needs_no_memory_and_says_if_the_driver_stops_it() {
+    Process::simulated().may_complain().run(|| {
+        let device = candle_accelerator::device(0)?;
+        let (mut source, mut run) = (Run::new(1, 2, &device)?, Run::new(9, 2, &device)?);
+        source.train(2)?;
+        let saved = source.state()?;
+        sim::fail("cuMemcpyHtoDAsync:999@2");
+        assert_fails(
+            run.restore(&saved),
+            &["only partly restored", "cuMemcpyHtoDAsync"],
+        );
+        sim::fail("cuMemAllocAsync:2");
+        run.restore(&saved)?;
+        sim::fail("");
+        assert_same(run.model.weight(), source.model.weight());
+        Ok(())
+    });
 }
