@@ -80,6 +80,7 @@ pub use candle_core;
 #[doc(no_inline)]
 pub use nn as candle_nn;
 
+pub use checkpoint::save_file;
 pub use device::{
     DeviceContext, DeviceGuard, IntoDevice, StandardDeviceContext, current_device,
     detect_default_device, device, device_name, set_device, with_device,
@@ -112,3 +113,11 @@ struct Readme;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/training.md")]
 struct Training;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/distributed.md")]
+struct Distributed;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/fp8-checkpoints.md")]
+struct Checkpoints;
