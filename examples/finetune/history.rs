@@ -1,10 +1,9 @@
 //! The losses so far, which a resumed run carries on.
 
-use std::fs;
-use std::io::Write;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use candle_accelerator::save_file;
 use serde::{Deserialize, Serialize};
 
 use super::llm::{plot, text};
@@ -23,9 +22,7 @@ pub struct History {
 impl History {
     /// What a run had when it wrote its checkpoint after `steps`.
     pub fn read(folder: &Path, steps: usize) -> Result<Self> {
-        let path = folder.join(LOSSES);
-        let history = serde_json::from_value(text::read_json(&path)?);
-        let mut history: Self = history.with_context(|| format!("reading {}", path.display()))?;
+        let mut history: Self = text::read_json(&folder.join(LOSSES))?;
         history.training.retain(|&(step, _)| step < steps);
         history.validation.retain(|&(step, _)| step <= steps);
         Ok(history)
@@ -33,11 +30,7 @@ impl History {
 
     /// With a plot.
     pub fn write(&self, folder: &Path) -> Result<()> {
-        // An interruption must not leave half a file to resume from.
-        let mut file =
-            tempfile::Builder::new().make_in(folder, |path| fs::File::create_new(path))?;
-        file.write_all(&serde_json::to_vec(self)?)?;
-        file.persist(folder.join(LOSSES))?;
+        save_file(folder.join(LOSSES), serde_json::to_vec(self)?)?;
 
         let known = |points: &[Point]| {
             points
@@ -49,7 +42,7 @@ impl History {
             ("training", known(&self.training)),
             ("validation", known(&self.validation)),
         ];
-        Ok(fs::write(
+        Ok(save_file(
             folder.join("loss.svg"),
             plot::loss_curves("token", &curves)?,
         )?)

@@ -212,7 +212,7 @@ impl<'a> Run<'a> {
         let zero = Tensor::zeros((), DType::F32, self.world.device())?;
         let own = sums.iter().try_fold(zero, |total, sum| total + sum)?;
         let total = self.world.all_reduce(&own, Reduction::Sum)?;
-        // Unlike a plain read, this gives up if another rank has died.
+        // If another rank has died, this says so, where a plain read would give NaN.
         self.world.synchronize()?;
         Ok(total.to_scalar::<f32>()? / target_count(all) as f32)
     }

@@ -1,5 +1,9 @@
 //! Fetching a model from the Hugging Face Hub, once.
+//!
+//! This does not use `hf-hub`. Its light releases fail on mirrors that give an ETag only for `HEAD`,
+//! and 1.0 would add over 130 crates to every build of the tests.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,8 +11,11 @@ use std::{env, fs, io};
 
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
+use serde::Deserialize;
 use ureq::config::RedirectAuthHeaders;
 use ureq::tls::{RootCerts, TlsConfig};
+
+use super::text::read_json;
 
 const WEIGHTS: &str = "model.safetensors";
 const INDEX: &str = "model.safetensors.index.json";
@@ -19,6 +26,11 @@ pub const EXTRAS: [&str; 4] = [
     "generation_config.json",
     "chat_template.jinja",
 ];
+
+#[derive(Deserialize)]
+struct Index {
+    weight_map: BTreeMap<String, String>,
+}
 
 pub struct Hub {
     pub endpoint: String,
@@ -123,10 +135,24 @@ impl Hub {
         let bar = bar.with_style(style).with_message(file.to_owned());
 
         fs::create_dir_all(folder).with_context(|| format!("creating {}", folder.display()))?;
-        let mut partial = tempfile::NamedTempFile::new_in(folder)?;
+        // Under one name, interrupted runs leave only one part. Ranks take turns with it.
+        let part = folder.join(format!(".{file}.partial"));
+        let mut partial = fs::File::options()
+            .write(true)
+            .create(true)
+            .truncate(false)
+            .open(&part)?;
+        partial
+            .lock()
+            .context("set HF_HOME to a folder whose files can be locked")?;
+        if path.exists() {
+            let _ = fs::remove_file(part);
+            return Ok(true);
+        }
+        partial.set_len(0)?;
         io::copy(&mut bar.wrap_read(body.into_reader()), &mut partial)?;
-        partial.as_file().sync_all()?;
-        partial.persist(path)?;
+        partial.sync_all()?;
+        fs::rename(part, path)?;
         Ok(true)
     }
 }
@@ -149,21 +175,11 @@ fn agent() -> ureq::Agent {
 
 /// The files that an index refers to. The same one may come up many times.
 fn shards(index: &Path) -> Result<Vec<String>> {
-    let invalid = || format!("{} is not an index of shards", index.display());
-    let json: serde_json::Value =
-        serde_json::from_slice(&fs::read(index)?).with_context(invalid)?;
-    let files = json["weight_map"]
-        .as_object()
-        .with_context(invalid)?
-        .values();
-    files
-        .map(|file| {
-            let name = file.as_str().filter(|name| is_plain_name(name));
-            Ok(name
-                .with_context(|| format!("{}: {file} is not a file name", invalid()))?
-                .to_owned())
-        })
-        .collect()
+    let files = Vec::from_iter(read_json::<Index>(index)?.weight_map.into_values());
+    match files.iter().find(|file| !is_plain_name(file)) {
+        Some(file) => bail!("{}: {file:?} is not a file name", index.display()),
+        None => Ok(files),
+    }
 }
 
 /// Whether it is safe as one part of both a path and a URL.

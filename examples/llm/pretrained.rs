@@ -6,13 +6,14 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Error, Result, ensure};
 use candle_accelerator::fp8::Stored;
 use candle_accelerator::nn::Fp8Checkpoint;
+use candle_accelerator::save_file;
 use candle_core::DType;
 use serde_json::Value;
 use tokenizers::Tokenizer;
 
 use super::config::{self, Config, Ending};
 use super::hub::{EXTRAS, Hub};
-use super::text::read_json;
+use super::text;
 
 pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
@@ -39,9 +40,10 @@ impl Pretrained {
     /// No weight is read yet.
     pub fn open(folder: &Path) -> Result<Self> {
         let reading = |file| format!("reading {}", folder.join(file).display());
-        let json = read_json(&folder.join("config.json"))?;
+        let weights = Fp8Checkpoint::open(folder)?;
+        let json = serde_json::from_str(&weights.config()?)?;
         let config = Config::parse(&json).with_context(|| reading("config.json"))?;
-        let tokenizer = Tokenizer::from_file(folder.join("tokenizer.json"));
+        let tokenizer = text::read(&folder.join("tokenizer.json"))?.parse::<Tokenizer>();
         let mut tokenizer = tokenizer
             .map_err(Error::msg)
             .with_context(|| reading("tokenizer.json"))?;
@@ -52,7 +54,7 @@ impl Pretrained {
         Ok(Self {
             config,
             tokenizer,
-            weights: Fp8Checkpoint::open(folder)?,
+            weights,
             folder: folder.to_owned(),
             json,
         })
@@ -77,9 +79,7 @@ impl Pretrained {
         let mut tokens = self.config.end_tokens().to_vec();
         let path = self.folder.join("generation_config.json");
         if path.exists() {
-            let ending: Ending = serde_json::from_value(read_json(&path)?)
-                .with_context(|| format!("reading eos_token_id in {}", path.display()))?;
-            tokens.extend(ending.tokens());
+            tokens.extend(text::read_json::<Ending>(&path)?.tokens());
         }
         Ok(tokens)
     }
@@ -104,7 +104,7 @@ impl Pretrained {
     pub fn write(&self, folder: &Path, weights: Vec<(&str, Stored)>, dtype: DType) -> Result<()> {
         for file in ["tokenizer.json"].iter().chain(&EXTRAS) {
             if self.folder.join(file).exists() {
-                fs::write(folder.join(file), fs::read(self.folder.join(file))?)?;
+                save_file(folder.join(file), fs::read(self.folder.join(file))?)?;
             }
         }
         let mut json = self.json.clone();

@@ -4,21 +4,21 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use serde_json::Value;
+use serde::de::DeserializeOwned;
 
-/// A UTF-8 file's text, without what differs between editors.
+/// A file's text, without what differs between editors. It is UTF-8, unless a byte order mark says UTF-16.
 pub fn read(path: &Path) -> Result<String> {
-    let text = fs::read_to_string(path)
-        .with_context(|| format!("reading {} as UTF-8 text", path.display()))?;
+    let bytes = fs::read(path).with_context(|| format!("reading {}", path.display()))?;
+    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
     ensure!(
-        !text.contains('\0'),
-        "{} is not UTF-8 text: it has zero bytes",
-        path.display()
+        !is_malformed,
+        "{} is not {} text; save it as UTF-8",
+        path.display(),
+        encoding.name()
     );
-    let text = text.trim_start_matches('\u{feff}').trim_end();
-    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
+    Ok(text.trim_end().replace("\r\n", "\n").replace('\r', "\n"))
 }
 
-pub fn read_json(path: &Path) -> Result<Value> {
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     serde_json::from_str(&read(path)?).with_context(|| format!("reading {}", path.display()))
 }

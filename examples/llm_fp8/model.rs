@@ -77,7 +77,16 @@ impl Model {
         ensure!(!target.exists(), "{} already exists", target.display());
         let parent = std::path::absolute(target)?.with_file_name("");
         fs::create_dir_all(&parent)?;
-        let partial = tempfile::tempdir_in(parent)?;
+        // It has one name, so that what a killed run has left goes now.
+        let name = format!(
+            ".{}.partial",
+            target.file_name().unwrap_or_default().display()
+        );
+        let _ = fs::remove_dir_all(parent.join(&name));
+        let partial = tempfile::Builder::new()
+            .prefix(&name)
+            .rand_bytes(0)
+            .tempdir_in(parent)?;
 
         // The device may have no room for a second model.
         let dtype = self.source.stored_dtype();

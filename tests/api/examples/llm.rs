@@ -60,9 +60,9 @@ fn a_text_reads_the_same_from_any_editor() -> Result<()> {
     for saved in ["é\n\nb", "\u{feff}é\r\n\r\nb\r\n", "é\r\rb\r"] {
         assert_eq!(read(saved.as_bytes())?, "é\n\nb");
     }
-    for other_encoding in [&b"\xff\xfea\0"[..], b"a\0b\0", b"caf\xe9"] {
-        assert_fails(read(other_encoding), &["UTF-8"]);
-    }
+    assert_eq!(read(b"\xff\xfe\xe9\0\r\0\n\0b\0")?, "é\nb");
+    assert_eq!(read(b"\xfe\xff\0\xe9\0\n\0b")?, "é\nb");
+    assert_fails(read(b"caf\xe9"), &["not UTF-8"]);
     Ok(())
 }
 
@@ -130,15 +130,13 @@ fn downloads_are_whole_and_happen_once() -> Result<()> {
     let (hub, requests) = scripted_hub(cache.path(), replies.concat())?;
 
     assert_fails(hub.fetch("org/model"), &["1.safetensors"]);
-    assert_eq!(
-        fs::read_dir(cache.path().join("org--model"))?.count(),
-        3,
-        "a part was kept"
-    );
+    let part = cache.path().join("org--model/.1.safetensors.partial");
+    assert!(part.exists() && !part.with_file_name("1.safetensors").exists());
     assert_eq!(
         fs::read(hub.fetch("org/model")?.join("1.safetensors"))?,
         b"weights"
     );
+    assert!(!part.exists());
     for _ in 0..2 {
         hub.fetch("org/model")?;
         hub.fetch_extras("org/model")?;

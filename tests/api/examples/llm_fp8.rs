@@ -132,6 +132,11 @@ fn a_broken_model_is_an_error_that_names_the_cause() -> Result<()> {
     json["rope_parameters"] = json!({"rope_type": "default", "rope_theta": 256.0});
     assert_eq!(Config::parse(&json)?.frequencies(), [1.0, 0.0625]);
 
+    // Python writes this, under a key that is nothing to us.
+    let config = tiny_config()
+        .to_string()
+        .replacen('{', "{\"limit\": NaN, ", 1);
+    fs::write(folder.path().join("config.json"), config)?;
     let model = on_cpu(folder.path())?;
     assert_fails(model.source.tokens("e", true), &["tokenizer"]);
     assert_fails(run::loss(&model, Scheme::Original, &[1], 8), &["too short"]);

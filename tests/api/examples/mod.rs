@@ -43,7 +43,7 @@ use source::llm::decoder::Decoder;
 /// That of a folder of `tests/reference/models`.
 pub fn reference_decoder(family: &str, vb: VarBuilder) -> candle_core::Result<Decoder> {
     let path = test_file(&format!("reference/models/{family}/config.json"));
-    let mut json = source::llm::text::read_json(&path).unwrap();
+    let mut json: Value = source::llm::text::read_json(&path).unwrap();
     json["model_type"] = family.into();
     Decoder::new(&Config::parse(&json).unwrap(), 32, vb)
 }
