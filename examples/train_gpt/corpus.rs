@@ -1,7 +1,6 @@
 //! A text as a sequence of character ids.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -21,16 +20,13 @@ impl Corpus {
         let Some(path) = path else {
             return Self::new(include_str!("text.txt"));
         };
-        let read = || Self::new(&fs::read_to_string(path)?);
+        let read = || Self::new(&crate::text::read(path)?);
         read().with_context(|| format!("cannot train on {}", path.display()))
     }
 
     fn new(text: &str) -> Result<Self> {
-        // Editors differ in byte order marks and line ends, which should not change the model.
-        let lines = text.trim_start_matches('\u{feff}').trim_end().lines();
-        let characters = lines
-            .flat_map(|line| line.split('\r'))
-            .flat_map(|line| line.trim_end().chars().chain(['\n']));
+        let lines = text.trim_end().lines();
+        let characters = lines.flat_map(|line| line.trim_end().chars().chain(['\n']));
         let alphabet = Vec::from_iter(characters.clone().fold(BTreeSet::new(), |mut seen, c| {
             seen.insert(c);
             seen

@@ -10,6 +10,9 @@ mod corpus;
 mod model;
 #[path = "../llm/plot.rs"]
 mod plot;
+#[path = "../llm/text.rs"]
+#[expect(dead_code, reason = "this example reads no JSON")]
+mod text;
 
 use std::fs;
 use std::num::NonZeroUsize;
@@ -113,8 +116,7 @@ fn main() -> Result<()> {
     println!("loss {:.4}", losses[losses.len() - 1]);
     if let Some(path) = &args.plot {
         let curve = ("training", (1..).zip(losses).collect());
-        fs::write(path, plot::loss_curves("character", &[curve])?)
-            .with_context(|| format!("cannot write {}", path.display()))?;
+        accel::save_file(path, plot::loss_curves("character", &[curve])?)?;
     }
     Ok(())
 }
