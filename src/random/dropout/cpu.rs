@@ -7,7 +7,7 @@ use crate::dispatch::simd::{self, Sink, vectorised};
 use crate::dispatch::{View, cpu_storage};
 use crate::error::Result;
 use crate::random::math::{Real, Sample};
-use crate::random::philox::{Words, halves};
+use crate::random::philox::Words;
 use crate::runtime::Position;
 
 pub(super) fn apply<T: Sample>(op: &Dropout, input: View) -> Result<Storage> {
@@ -46,7 +46,7 @@ fn mask<T: Sample>(
             *word = u32::from(even) | u32::from(odd) << 16;
         }
         let (values, rest) = input.split_at(input.len().min(2 * tile.len()));
-        let kept = &halves(tile)[..values.len()];
+        let kept = &bytemuck::cast_slice::<u32, u16>(tile)[..values.len()];
         // Multiplying by zero, as PyTorch does, keeps a NaN in sight.
         sink.generate(
             values.len(),

@@ -12,7 +12,7 @@ mod words;
 
 use crate::dispatch::simd::vectorised;
 
-pub(super) use words::{TILE_BYTES, Word, Words, blocks_for, halves, word_at};
+pub(super) use words::{TILE_BYTES, Word, Words, blocks_for, word_at};
 
 /// The output for one counter.
 pub(super) type Block = [u32; 4];

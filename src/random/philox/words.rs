@@ -3,7 +3,8 @@
 use std::marker::PhantomData;
 use std::num::NonZero;
 use std::ops::Range;
-use std::slice;
+
+use bytemuck::Pod;
 
 use super::{Block, block, fill};
 use crate::runtime::Position;
@@ -16,28 +17,16 @@ const _: () = assert!(
 /// How much is generated at a time: little enough to stay in the first-level cache.
 pub(in crate::random) const TILE_BYTES: usize = 4096;
 
-/// The random bits behind one value.
-///
-/// # Safety
-/// The type has no padding, any bits are valid for it, and its size divides that of a block.
-pub(in crate::random) unsafe trait Word:
-    Copy + Default + Send + Sync
-{
-    const PER_BLOCK: usize = size_of::<Block>() / size_of::<Self>();
+/// The random bits behind one value. Their size divides that of a block.
+pub(in crate::random) trait Word: Pod + Default + Send + Sync {
+    const PER_BLOCK: usize = NonZero::new(size_of::<Block>() / size_of::<Self>()).unwrap().get();
 }
 
-macro_rules! words {
-    ($($type:ty),+) => {$(
-        // SAFETY: an unsigned integer of 1, 2, 4 or 8 bytes.
-        unsafe impl Word for $type {}
-    )+};
-}
-words!(u8, u16, u32, u64);
-
-// SAFETY: an array adds no padding, and a pair that is larger than a block fails to compile.
-unsafe impl<W: Word> Word for [W; 2] {
-    const PER_BLOCK: usize = NonZero::new(W::PER_BLOCK / 2).unwrap().get();
-}
+impl Word for u8 {}
+impl Word for u16 {}
+impl Word for u32 {}
+impl Word for u64 {}
+impl<W: Word> Word for [W; 2] {}
 
 /// The blocks that hold `count` words.
 pub(in crate::random) fn blocks_for<W: Word>(count: usize) -> u64 {
@@ -49,21 +38,8 @@ pub(in crate::random) fn blocks_for<W: Word>(count: usize) -> u64 {
 pub(in crate::random) fn word_at<W: Word>(position: Position, stream: u64, index: usize) -> W {
     let at = position.offset.wrapping_add((index / W::PER_BLOCK) as u64);
     let block = block(position.seed, at, stream);
-    // SAFETY: a block holds `PER_BLOCK` words, and any bits are a valid word.
-    unsafe {
-        block
-            .as_ptr()
-            .cast::<W>()
-            .add(index % W::PER_BLOCK)
-            .read_unaligned()
-    }
-}
-
-/// Each word as its low half, then its high half.
-#[inline(always)]
-pub(in crate::random) fn halves(words: &[u32]) -> &[u16] {
-    // SAFETY: the same bytes, as integers that need less alignment.
-    unsafe { slice::from_raw_parts(words.as_ptr().cast(), 2 * words.len()) }
+    let start = index % W::PER_BLOCK * size_of::<W>();
+    bytemuck::pod_read_unaligned(&bytemuck::bytes_of(&block)[start..][..size_of::<W>()])
 }
 
 #[repr(align(64))]
@@ -103,8 +79,6 @@ impl<W: Word> Words<W> {
         let filled = &mut self.tile.0[..4 * end.div_ceil(W::PER_BLOCK)];
         let Position { seed, offset } = self.position;
         fill(seed, offset.wrapping_add(blocks as u64), 0, filled);
-        // SAFETY: `filled` is aligned for any word and holds `end` of them, and any bits are valid.
-        let words = unsafe { slice::from_raw_parts_mut(filled.as_mut_ptr().cast(), end) };
-        Some(&mut words[skipped..])
+        Some(&mut bytemuck::cast_slice_mut(filled)[skipped..end])
     }
 }
