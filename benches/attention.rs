@@ -49,7 +49,7 @@ fn time(
         baseline => format!(".{baseline}"),
     };
     let padding = Tensor::arange(0, LENGTH as u32, device)?.lt(2000u32)?;
-    let padded = full.clone().mask(&padding);
+    let padded = full.clone().visible_where(&padding);
     let square = [[1, 8, LENGTH, 64]; 3];
     let cache = [1, 8, LENGTH, 128];
     for (case, shapes, options) in [

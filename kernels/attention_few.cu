@@ -13,7 +13,9 @@ constexpr int MIN_TEAM = 4;
 // The keys that a team loads before it uses any.
 constexpr int AT_ONCE = 4;
 
-// Weighted values and the total of their weights, which are 2^(score - shift).
+INLINE f32 power_of_e(f32 x) { return power_of_two(x * LOG2_E); }
+
+// Weighted values and the total of their weights, which are e^(score - shift) times the same power of two.
 struct Partial {
   f32 shift, total, sum;
 
@@ -22,7 +24,7 @@ struct Partial {
     for (int at = 0; at < count; at++) all.shift = fmaxf(all.shift, part(at).shift);
     for (int at = 0; at < count; at++) {
       const Partial one = part(at);
-      const f32 decay = power_of_two(one.shift - all.shift);
+      const f32 decay = power_of_e(one.shift - all.shift);
       all.total = fmaf(one.total, decay, all.total);
       all.sum = fmaf(one.sum, decay, all.sum);
     }
@@ -30,7 +32,7 @@ struct Partial {
   }
 
   // A query that sees no key gives zeros.
-  INLINE f32 mean() const { return total == 0 ? 0 : sum / total; }
+  template <typename T> INLINE T mean() const { return narrow<T>(total == 0 ? 0 : sum * within_range<T>(1 / total, fabsf(sum))); }
 };
 
 // `positions`, if given, has each query's place in its own sequence, where the keys then end.
@@ -49,6 +51,7 @@ template <typename T> INLINE void attend(const Problem<T> &p, const u32 *positio
   const int share = ((end - first + splits - 1) / splits + step - 1) / step * step;
   const int start = min(first + split * share, end), stop = min(start + share, end);
 
+  const f32 ceiling = __int_as_float((127 - int(p.headroom)) << 23);
   f32 q[ROWS][PIECE], sums[ROWS][PIECE] = {}, shift[ROWS], total[ROWS];
   int query[ROWS];
   const f32 *bias[ROWS];
@@ -79,19 +82,19 @@ template <typename T> INLINE void attend(const Problem<T> &p, const u32 *positio
       UNROLL for (int j = 0; j < AT_ONCE; j++) {
         const int key = base + j * teams + team;
         const bool is_seen = key < stop && key >= query[r] + trail && key <= query[r] + lead;
-        const f32 added = is_seen && p.bias.data ? in_units_of_log_2(bias[r][min(key, p.bias_columns - 1)]) : 0;
+        const f32 added = is_seen && p.bias.data ? bias[r][min(key, p.bias_columns - 1)] : 0;
         const f32 scaled = p.softcap ? p.softcap * tanhf(scores[j] * (p.scale / p.softcap)) : scores[j] * p.scale;
-        scores[j] = is_seen && added != -INFINITY ? fmaf(scaled, LOG2_E, added) : -INFINITY;
+        scores[j] = is_seen && added != -INFINITY ? scaled + added : -INFINITY;
         largest = fmaxf(largest, scores[j]);
       }
-      const f32 decay = power_of_two(shift[r] - largest);
+      const f32 decay = power_of_e(shift[r] - largest);
       shift[r] = largest;
       total[r] *= decay;
       UNROLL for (int c = 0; c < PIECE; c++) sums[r][c] *= decay;
       UNROLL for (int j = 0; j < AT_ONCE; j++) {
         // A hidden value may be anything.
         if (scores[j] == -INFINITY) continue;
-        const f32 weight = power_of_two(scores[j] - largest);
+        const f32 weight = power_of_e(scores[j] - largest) * ceiling;
         total[r] += weight;
         UNROLL for (int c = 0; c < PIECE; c++) sums[r][c] = fmaf(weight, widen(v[j].lane[c]), sums[r][c]);
       }
@@ -110,7 +113,7 @@ template <typename T> INLINE void attend(const Problem<T> &p, const u32 *positio
     const Partial own = Partial::joined(teams, of_team);
     const i64 row = i64(matrix) * rows + top + r;
     if (splits == 1) {
-      output[row * p.size + c] = narrow<T>(own.mean());
+      output[row * p.size + c] = own.mean<T>();
       continue;
     }
     f32 *target = partials + (row * splits + split) * (p.size + 2);
@@ -128,7 +131,7 @@ template <typename T> INLINE void join(const f32 *partials, int splits, u64 size
     const f32 *own = row + split * (size + 2);
     return Partial{own[size], own[size + 1], own[column]};
   };
-  output[at] = narrow<T>(Partial::joined(splits, of_split).mean());
+  output[at] = Partial::joined(splits, of_split).template mean<T>();
 }
 
 #define ATTENTION(T)                                                                                                       \

@@ -1,4 +1,4 @@
-// What the attention kernels are given. Scores are kept in units of log 2.
+// What the attention kernels are given, and the arithmetic that they share.
 #pragma once
 
 #include <float.h>
@@ -16,28 +16,55 @@ template <typename T> struct View {
 
   INLINE const T *at(int b, int h, int position) const { return data + b * batch + h * head + position * row; }
 };
+static_assert(sizeof(View<f32>) == 32);
 
-// Rows of `q`, `k` and `v` start on 16 bytes. `bias.data` is null without a mask.
+// The tiled kernels' score is `gain * dot + bias_gain * bias`. The gain is a power of two, so that a
+// multiply-add agrees with the rounded product, or else the cap, which multiplies a tanh. No finite bias
+// overflows, since only differences of scores are multiplied by `to_log_2`.
+struct Units {
+  f32 gain, bias_gain, to_log_2;
+};
+static_assert(sizeof(Units) == 12);
+
+// `bias.data` is null without a mask. For the tiled kernels all rows start on 16 bytes, and those of `q`,
+// `k` and `v` are fewer than 2^31 elements apart.
 template <typename T> struct Problem {
   View<T> q, k, v;
   View<f32> bias;
-  int bias_columns;  // One for each key, or one for all.
+  int bias_columns;  // The last ones stand for any keys after them.
   int heads, group, queries, keys, size;
   int trail, lead;  // Query i sees the keys from i + trail to i + lead.
   f32 scale, softcap;  // The cap is zero without one.
-
-  // Where the keys end that the queries before `end` see between them.
-  INLINE int keys_seen(int end) const { return min(keys, min(end, queries) + lead); }
-  INLINE int first_key(int query) const { return max(query + trail, 0); }
+  f32 headroom;  // Weights are at most 2^-headroom, so that no sum of weighted values overflows.
+  Units units;
 };
-static_assert(sizeof(Problem<f32>) == 168);
+static_assert(sizeof(Problem<f32>) == 184);
+
+// What a mask holds for one tile of scores, as bits.
+enum Holds : u8 { VISIBLE = 1, HIDDEN = 2, NON_ZERO = 4 };
 
 INLINE f32 power_of_two(f32 x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
-// The change of units must not make a finite bias infinite.
-INLINE f32 in_units_of_log_2(f32 bias) { return bias > -INFINITY ? fmaxf(bias * LOG2_E, -FLT_MAX) : bias; }
+// `simd::math::tanh`. Unlike `tanhf` it has no branch, of which a tile would need hundreds.
+INLINE f32 tanh_of(f32 x) {
+  const f32 power = power_of_two(fabsf(x) * (-2 * LOG2_E)), square = x * x;
+  const f32 far = copysignf(__fdividef(1 - power, 1 + power), x);
+  // Near zero that difference cancels.
+  const f32 near = x * fmaf(fmaf(fmaf(fmaf(62.f / 2835, square, -17.f / 315), square, 2.f / 15), square, -1.f / 3), square, 1);
+  return fabsf(x) < 0.25f ? near : far;
+}
+
+template <typename T> constexpr f32 LARGEST = FLT_MAX;
+template <> constexpr f32 LARGEST<f16> = 0x1.ffcp15f;
+template <> constexpr f32 LARGEST<bf16> = 0x1.fep127f;
+
+// What turns sums of weighted values, of which the largest is `peak`, into means. Rounding must not
+// carry a mean of finite values beyond T.
+template <typename T> INLINE f32 within_range(f32 factor, f32 peak) {
+  return isfinite(peak) && peak * factor > LARGEST<T> ? LARGEST<T> / peak * (1 - 2 * FLT_EPSILON) : factor;
+}
 
 }  // namespace attention

@@ -5,6 +5,7 @@ use candle_core::{DType, Device, Result, Tensor};
 use crate::dispatch::wants_gradient;
 use crate::error::Error;
 use crate::nn::{AttentionOptions, attention};
+use crate::ops::attention::ensure_room;
 
 const OP: &str = "flash_attn";
 
@@ -54,6 +55,9 @@ impl Pattern {
     }
 
     fn bias(&self, offset: i64, queries: usize, keys: usize, device: &Device) -> Result<Tensor> {
+        let heads = self.slopes.as_ref().map_or(1, Tensor::elem_count);
+        let shape = (heads, queries, keys).into();
+        ensure_room("the mask", &shape, 3 * size_of::<f32>(), device)?;
         let sloped = |values: Tensor| match &self.slopes {
             Some(slopes) => {
                 values.broadcast_mul(&slopes.to_dtype(DType::F32)?.reshape(((), 1, 1))?)

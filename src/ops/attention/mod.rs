@@ -5,18 +5,22 @@ mod cpu;
 mod cuda;
 pub(crate) mod few;
 mod fused;
+mod mask;
 mod math;
 mod problem;
+mod room;
 mod select;
 
 use candle_core::{DType, Result, Tensor};
 
-use crate::dispatch::{Modes, as_recorded, unscoped, wants_gradient, zeros_from};
+use crate::dispatch::{Modes, as_recorded, unscoped, zeros_from};
 use crate::env::Process;
 use crate::error::Error;
 use crate::exec::moved;
 use crate::tensor::converted;
+use mask::Masks;
 use problem::Problem;
+pub(crate) use room::ensure_room;
 use select::Needs;
 pub use select::{AttentionBackend, AttentionChoice, select_attention};
 
@@ -30,7 +34,7 @@ pub struct AttentionOptions {
     causal: bool,
     window: Option<usize>,
     softcap: Option<f64>,
-    mask: Option<Tensor>,
+    masks: Masks,
     backend: Option<AttentionBackend>,
 }
 
@@ -69,13 +73,29 @@ impl AttentionOptions {
         Self { softcap, ..self }
     }
 
-    /// A mask that broadcasts to `(batch, heads, queries, keys)`, on top of any causal one.
+    /// A float mask, which is added to the scaled scores. Minus infinity hides a key.
     ///
-    /// A U8, U32 or I64 mask is non-zero where a query *may* see a key. A float mask is added to
-    /// the scaled scores.
-    pub fn mask(self, mask: &Tensor) -> Self {
-        let mask = Some(mask.clone());
-        Self { mask, ..self }
+    /// It must broadcast to `(batch, heads, queries, keys)`. Models differ on what 1 means in an
+    /// integer mask, so that goes to [`visible_where`](Self::visible_where) or
+    /// [`hidden_where`](Self::hidden_where), and is an error here. A key is seen only if all three,
+    /// causality and the window allow it.
+    pub fn mask(mut self, mask: &Tensor) -> Self {
+        self.masks.added = Some(mask.clone());
+        self
+    }
+
+    /// A U8, U32 or I64 mask that is non-zero where a query *may* see a key, as a tokenizer's
+    /// `attention_mask` and PyTorch's boolean masks are. It broadcasts as [`mask`](Self::mask) does.
+    pub fn visible_where(mut self, mask: &Tensor) -> Self {
+        self.masks.visible = Some(mask.clone());
+        self
+    }
+
+    /// A U8, U32 or I64 mask that is non-zero where a query may *not* see a key, as the causal masks
+    /// of candle-transformers are. It broadcasts as [`mask`](Self::mask) does.
+    pub fn hidden_where(mut self, mask: &Tensor) -> Self {
+        self.masks.hidden = Some(mask.clone());
+        self
     }
 
     /// The backend to use. With `None`, each call chooses as [`select_attention`] does.
@@ -95,7 +115,8 @@ impl AttentionOptions {
 /// | result | `(batch, heads, queries, value_size)` |
 ///
 /// Each key and value head serves `heads / kv_heads` consecutive query heads. Any layout will do.
-/// A query that sees no key gives zeros. Under [`autocast`](crate::autocast) it runs in BF16.
+/// A query that sees no key gives zeros, and a key or value that is hidden from a query may hold
+/// anything, even NaN. Under [`autocast`](crate::autocast) it runs in BF16.
 ///
 /// ```
 /// use candle_accelerator::{self as accel, candle_core::DType, nn};
@@ -111,10 +132,10 @@ impl AttentionOptions {
 ///
 /// # Errors
 /// If the shapes, dtypes or devices do not agree, the scale is not finite, the window or the cap
-/// is not positive, or the backend that
-/// was asked for cannot run these inputs.
+/// is not positive, a mask has the wrong kind of dtype, the backend that was asked for cannot run
+/// these inputs, or memory runs out.
 pub fn attention(q: &Tensor, k: &Tensor, v: &Tensor, options: &AttentionOptions) -> Result<Tensor> {
-    let mut problem = Problem::new([q, k, v], options)?;
+    let problem = Problem::new([q, k, v], options)?;
     let dtype = match q.dtype() {
         given @ (DType::F16 | DType::F32 | DType::F64) => {
             Modes::current().precision.operands(given)
@@ -126,26 +147,37 @@ pub fn attention(q: &Tensor, k: &Tensor, v: &Tensor, options: &AttentionOptions)
         value_size: problem.value_size,
         dtype,
         location: q.device().location(),
-        mask_gradient: options.mask.as_ref().is_some_and(wants_gradient),
+        mask_gradient: options.masks.learned().is_some(),
     };
-    let (backend, _) = needs.choose(options.backend, &Process)?;
-    if q.elem_count() == 0 || v.elem_count() == 0 {
-        return zeros_from(OP, &[q, k, v], problem.output_shape(), q.dtype());
+    needs.ensure_dtype()?;
+    if problem.output_shape().elem_count() == 0 || problem.keys == 0 {
+        let zeros = |inputs: &[&Tensor]| zeros_from(OP, inputs, problem.output_shape(), q.dtype());
+        let output = zeros(&[q, k, v])?;
+        return match options.masks.learned() {
+            Some(mask) => zeros(&[&output, mask]),
+            None => Ok(output),
+        };
     }
+    if problem.head_size == 0 {
+        // Every dot product is zero, as it is for heads of zeros.
+        let zeros = |x: &Tensor| {
+            let (batch, heads, length, _) = x.dims4()?;
+            let shape = (batch, heads, length, problem.value_size);
+            zeros_from(OP, &[x], shape.into(), x.dtype())
+        };
+        return attention(&zeros(q)?, &zeros(k)?, v, options);
+    }
+    let (backend, _) = needs.choose(options.backend, &Process)?;
     // Another handle of the same GPU has a stream of its own, with which ours would race.
     let operand = |x: &Tensor| converted(&moved(&as_recorded(x), q.device())?, dtype);
     let operands = [operand(q)?, operand(k)?, operand(v)?];
-    if let Some(mask) = &options.mask {
-        let bias = problem.bias_from(&as_recorded(mask), dtype)?;
-        problem.bias = Some(moved(&bias, q.device())?);
-    }
+    let masks = options.masks.compact(q.device())?;
     let _hidden = unscoped();
-    let [queries, k, v] = &operands;
     let output = match backend {
-        AttentionBackend::Math => math::attend(&problem, queries, k, v),
-        AttentionBackend::Fused => Ok(fused::attend(problem, [queries, k, v])?),
+        AttentionBackend::Math => math::attend(&problem, &masks, operands.each_ref())?,
+        AttentionBackend::Fused => fused::attend(problem, masks, operands.each_ref())?,
     };
-    converted(&output?, q.dtype())
+    converted(&output, q.dtype())
 }
 
 /// Causal attention for sequences that fill only the start of `k` and `v`. They are not tracked.
@@ -154,7 +186,7 @@ pub(crate) fn attend_within(
     ends: Ends,
     options: &AttentionOptions,
 ) -> Result<Tensor> {
-    if options.mask.is_some() {
+    if options.masks.all().next().is_some() {
         let reason = "a DecodeCache takes no mask: each sequence has a length of its own";
         return Err(Error::argument(OP, reason).into());
     }
@@ -162,7 +194,7 @@ pub(crate) fn attend_within(
     let problem = Problem::new(inputs, &options)?;
     match ends {
         _ if q.elem_count() == 0 => zeros_from(OP, &inputs, problem.output_shape(), q.dtype()),
-        Ends::AtPositions(positions) => Ok(few::attend(&problem, inputs, Some(positions))?),
+        Ends::AtPositions(positions) => Ok(few::attend(&problem, inputs, None, Some(positions))?),
         Ends::Known(lengths) => {
             let sequence = |(index, &length)| {
                 let filled = |all: &Tensor| all.narrow(0, index, 1)?.narrow(2, 0, length);

@@ -1,11 +1,10 @@
-//! The checked sizes and masks of one call, as both backends take them.
+//! The checked sizes of one call, as both backends take them.
 
 use std::ops::Range;
 
-use candle_core::{DType, Device, Layout, Shape, Tensor};
+use candle_core::{DType, Layout, Shape, Tensor};
 
 use super::{AttentionOptions, OP};
-use crate::dispatch::sum_dtype;
 use crate::dispatch::{checked_len, ensure_same_location};
 use crate::error::{Error, Result};
 
@@ -25,15 +24,12 @@ pub(super) struct Problem {
     /// Query `i` sees the keys from `i + trail` to `i + lead`.
     pub trail: isize,
     pub lead: isize,
-    /// What is added to the scores. It is contiguous, in the dtype of the sums, and has four axes,
-    /// each of the scores' size or of size one.
-    pub bias: Option<Tensor>,
 }
 
 impl Problem {
-    /// Checks the mask too, but leaves its conversion to [`bias_from`](Self::bias_from).
+    /// Checks the masks too.
     pub(super) fn new([q, k, v]: [&Tensor; 3], options: &AttentionOptions) -> Result<Self> {
-        ensure_same_location(OP, [q, k, v].into_iter().chain(&options.mask))?;
+        ensure_same_location(OP, [q, k, v].into_iter().chain(options.masks.all()))?;
         let refuse = |rule: &str| {
             let [q, k, v] = [q, k, v].map(|x| format!("{:?} {:?}", x.dtype(), x.dims()));
             let reason = format!("{rule}, but q is {q}, k is {k} and v is {v}");
@@ -92,53 +88,12 @@ impl Problem {
             softcap: options.softcap,
             trail: (own - reach).max(-(queries as isize)),
             lead: (if options.causal { own } else { own + reach }).min(keys as isize),
-            bias: None,
         };
         for shape in [q.shape(), k.shape(), v.shape(), &problem.output_shape()] {
             checked_len(shape, DType::F64)?;
         }
-        if let Some(mask) = &options.mask {
-            problem.check_mask(mask)?;
-        }
+        options.masks.check(&problem.scores_shape())?;
         Ok(problem)
-    }
-
-    fn check_mask(&self, mask: &Tensor) -> Result<()> {
-        use DType::*;
-        let scores = self.scores_shape();
-        let mut axes = mask.dims().iter().rev().zip(scores.dims().iter().rev());
-        let reason = if mask.rank() > 4 || axes.any(|(size, full)| size != full && *size != 1) {
-            format!(
-                "a mask of shape {:?} does not broadcast to (batch, heads, queries, keys) = {scores:?}",
-                mask.dims()
-            )
-        } else if !matches!(mask.dtype(), U8 | U32 | I64 | F16 | BF16 | F32 | F64) {
-            format!(
-                "a mask must be U8, U32, I64, F16, BF16, F32 or F64, not {:?}",
-                mask.dtype()
-            )
-        } else {
-            return Ok(());
-        };
-        Err(Error::argument(OP, reason))
-    }
-
-    /// Turns the mask into a bias, for inputs of `dtype`.
-    pub(super) fn bias_from(&self, mask: &Tensor, dtype: DType) -> Result<Tensor> {
-        let (dtype, device) = (sum_dtype(dtype), mask.device());
-        // Undo broadcasts, so that a padding mask does not grow to the size of the scores.
-        let mut mask = mask.broadcast_as(self.scores_shape())?;
-        for axis in 0..4 {
-            if mask.stride()[axis] == 0 {
-                mask = mask.narrow(axis, 0, 1)?;
-            }
-        }
-        ensure_candle_can_index("the mask", mask.shape(), device)?;
-        Ok(if mask.dtype().is_float() {
-            mask.to_dtype(dtype)?.contiguous()?
-        } else {
-            bias_of(&mask.detach(), dtype)?
-        })
     }
 
     pub(super) fn output_shape(&self) -> Shape {
@@ -152,6 +107,12 @@ impl Problem {
     /// How many query heads share a key and value head.
     pub(super) fn group(&self) -> usize {
         self.heads / self.kv_heads
+    }
+
+    /// The fused backend's weights are at most `2^-headroom` until it divides by their total, so that
+    /// no sum of weighted values overflows.
+    pub(super) fn headroom(&self) -> f32 {
+        (self.keys.next_power_of_two().ilog2() + 1) as f32
     }
 
     /// The keys that some queries see between them. It may be empty.
@@ -182,32 +143,10 @@ impl Problem {
     }
 }
 
-/// Zero where `visible` is non-zero, and minus infinity elsewhere.
-pub(super) fn bias_of(visible: &Tensor, dtype: DType) -> candle_core::Result<Tensor> {
-    let everywhere = |value: f32| {
-        Tensor::full(value, (), visible.device())?
-            .to_dtype(dtype)?
-            .broadcast_as(visible.shape())
-    };
-    visible.where_cond(&everywhere(0.0)?, &everywhere(f32::NEG_INFINITY)?)
-}
-
 /// The strides of a layout of four axes, with zero for an axis of size one so that it broadcasts.
 pub(super) fn strides(layout: &Layout) -> [usize; 4] {
     std::array::from_fn(|axis| match layout.dims()[axis] {
         1 => 0,
         _ => layout.stride()[axis],
     })
-}
-
-/// candle's GPU kernels count elements in 32 bits, and give wrong results beyond that.
-pub(super) fn ensure_candle_can_index(what: &str, shape: &Shape, device: &Device) -> Result<()> {
-    if checked_len(shape, DType::F64)? > i32::MAX as usize && !device.is_cpu() {
-        let reason = format!(
-            "{what} would have the shape {shape:?}, but candle's GPU kernels take fewer than 2^31 \
-             elements; split the batch or the queries"
-        );
-        return Err(Error::unsupported(OP, reason));
-    }
-    Ok(())
 }

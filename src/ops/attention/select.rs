@@ -109,6 +109,10 @@ pub fn select_attention(
         location,
         mask_gradient: false,
     };
+    if head_size == 0 {
+        return Err(Error::argument(OP, "the head size cannot be zero"));
+    }
+    needs.ensure_dtype()?;
     let (backend, reason) = needs.choose(request, &Process)?;
     Ok(AttentionChoice { backend, reason })
 }
@@ -129,7 +133,6 @@ impl Needs {
         env: &impl Environment,
     ) -> Result<(AttentionBackend, String)> {
         use AttentionBackend::{Fused, Math};
-        self.ensure_possible()?;
         let asked = match request {
             Some(backend) => Some(("the caller", backend)),
             None => env.parse(&[VARIABLE], KNOWN)?,
@@ -149,9 +152,9 @@ impl Needs {
         }
     }
 
-    fn ensure_possible(&self) -> Result<()> {
+    /// Whether any backend takes the dtype.
+    pub(super) fn ensure_dtype(&self) -> Result<()> {
         match self.dtype {
-            _ if self.head_size == 0 => Err(Error::argument(OP, "the head size cannot be zero")),
             DType::F16 | DType::BF16 | DType::F32 | DType::F64 => Ok(()),
             // candle can widen this dtype only there.
             DType::F8E4M3 if self.location == DeviceLocation::Cpu => Ok(()),

@@ -5,7 +5,7 @@ use candle_core::{Device, Tensor};
 
 use crate::support::{Result, values};
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Case {
     pub q: Tensor,
     pub k: Tensor,
@@ -14,6 +14,9 @@ pub struct Case {
     pub grad: Tensor,
     pub scale: Option<f64>,
     pub causal: bool,
+    pub window: Option<usize>,
+    pub cap: Option<f64>,
+    /// If it holds integers, they are non-zero where a key is visible.
     pub mask: Option<Tensor>,
 }
 
@@ -36,14 +39,18 @@ fn rows(tensor: &Tensor) -> Vec<Vec<f64>> {
 
 impl Case {
     pub fn options(&self) -> AttentionOptions {
-        let mut options = AttentionOptions::new().causal(self.causal);
+        let mut options = AttentionOptions::new()
+            .causal(self.causal)
+            .sliding_window(self.window)
+            .softcap(self.cap);
         if let Some(scale) = self.scale {
             options = options.scale(scale);
         }
-        if let Some(mask) = &self.mask {
-            options = options.mask(mask);
+        match &self.mask {
+            Some(mask) if mask.dtype().is_int() => options.visible_where(mask),
+            Some(mask) => options.mask(mask),
+            None => options,
         }
-        options
     }
 
     /// The output, then the gradients of the queries, keys and values.
@@ -65,10 +72,19 @@ impl Case {
 
         for (i, bias) in bias.chunks(keys).enumerate() {
             let first = i / queries / (heads / kv_heads) * keys;
+            let own = i % queries + keys;
+            let capped = |j: usize| {
+                let score = scale * dot(&q[i], &k[j]);
+                self.cap.map_or(score, |cap| cap * (score / cap).tanh())
+            };
             let mut weights: Vec<(usize, f64)> = (0..keys)
-                .filter(|&key| !self.causal || key + queries <= i % queries + keys)
+                .filter(|&key| !self.causal || key + queries <= own)
+                .filter(|&key| {
+                    self.window
+                        .is_none_or(|size| own.abs_diff(key + queries) < size)
+                })
                 .filter(|&key| bias[key] > f64::NEG_INFINITY)
-                .map(|key| (first + key, scale * dot(&q[i], &k[first + key]) + bias[key]))
+                .map(|key| (first + key, capped(first + key) + bias[key]))
                 .collect();
             let largest = weights
                 .iter()
@@ -84,7 +100,8 @@ impl Case {
             }
             let mean = dot(&grad[i], &output[i]);
             for (j, weight) in weights {
-                let grad_dot = scale * weight * (dot(&grad[i], &v[j]) - mean);
+                let slope = self.cap.map_or(1.0, |cap| 1.0 - (capped(j) / cap).powi(2));
+                let grad_dot = scale * slope * weight * (dot(&grad[i], &v[j]) - mean);
                 add(&mut grad_q[i], grad_dot, &k[j]);
                 add(&mut grad_k[j], grad_dot, &q[i]);
                 add(&mut grad_v[j], weight, &grad[i]);

@@ -6,7 +6,9 @@
 use candle_core::Storage;
 
 use super::STEP;
-use super::block::{BLOCK, Block, Head, Rows, blocks, is_worth_threads, overlap, store, take};
+use super::block::{
+    BLOCK, Block, Head, Rows, blocks, is_worth_threads, make_finite, overlap, store, take,
+};
 use super::panel::{self, LANES, Lanes};
 use super::scorer::Scorer;
 use crate::dispatch::simd::reduce::{dot, wide};
@@ -28,10 +30,17 @@ pub(in crate::ops::attention) fn backward<T: Float>(
     grad: View,
     output: View,
     softmax: View,
+    remainder: Option<View>,
 ) -> Result<[Option<Storage>; 3]> {
     let room =
         |wanted, input: View| simd::filled(T::zero(), if wanted { input.elem_count() } else { 0 });
     let (mut grad_k, mut grad_v) = (room(wanted[1], k)?, room(wanted[2], v)?);
+    let mut dots = row_dots::<T>(output, grad)?;
+    if let Some(remainder) = remainder {
+        for (dot, rest) in dots.iter_mut().zip(row_dots::<T>(remainder, grad)?) {
+            *dot += rest;
+        }
+    }
     let pass = Pass::<T> {
         problem,
         scorer: Scorer::new(problem, bias)?,
@@ -40,7 +49,7 @@ pub(in crate::ops::attention) fn backward<T: Float>(
         v: Rows::new(v)?,
         grad: Rows::new(grad)?,
         softmax: softmax.onwards::<f32>()?.as_chunks().0,
-        dots: row_dots::<T>(output, grad)?,
+        dots,
     };
 
     let (matrices, blocks_per_head) = (
@@ -110,7 +119,8 @@ impl<T: Float> Pass<'_, T> {
         self.problem.head_size.div_ceil(LANES)
     }
 
-    /// The block's keys in strips, each as long as its panels.
+    /// The block's keys in strips, each as long as its panels. One that is not finite has
+    /// already spoiled the queries that see it, and must not reach the others.
     fn key_strips(&self, block: &Block) -> Vec<Lanes> {
         let len = block.rows.len().next_multiple_of(LANES);
         let mut strips = vec![Lanes::default(); self.strips() * len];
@@ -121,6 +131,7 @@ impl<T: Float> Pass<'_, T> {
                 }
             }
         });
+        make_finite(panel::flat_mut(&mut strips), LANES);
         strips
     }
 
@@ -191,8 +202,8 @@ impl<T: Float> Pass<'_, T> {
                 }
             }
         }
-        store(grad_k, &key_sums, size, |_| problem.scale as f32);
-        store(grad_v, &value_sums, size, |_| 1.0);
+        store(grad_k, &key_sums, size, |_, sum| sum * problem.scale as f32);
+        store(grad_v, &value_sums, size, |_, sum| sum);
     }
 
     /// The queries' gradient, from the sums of each head's `parts` tasks.

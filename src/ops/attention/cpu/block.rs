@@ -2,6 +2,9 @@
 
 use std::ops::Range;
 
+use candle_core::DType;
+use half::{bf16, f16};
+
 use super::panel::{LANES, Lanes};
 use crate::dispatch::simd::{split, vectorised};
 use crate::dispatch::{self, Float, View};
@@ -53,7 +56,7 @@ impl<'a, T: Float> Rows<'a, T> {
         head: Head,
         rows: Range<usize>,
         buffer: &'b mut Vec<f32>,
-    ) -> &'b [f32] {
+    ) -> &'b mut [f32] {
         buffer.resize(rows.len() * self.size, 0.0);
         vectorised!(
             for (target, row) in buffer.chunks_exact_mut(self.size).zip(rows) {
@@ -78,18 +81,50 @@ impl<'a, T: Float> Rows<'a, T> {
     }
 }
 
-/// Writes the rows of `panels`, each times its factor.
+/// A product cannot skip a row whose weight is zero, and zero times NaN or infinity is NaN. So this
+/// replaces those by zeros in rows of `size`, and tells which rows had any.
+pub(super) fn make_finite(tile: &mut [f32], size: usize) -> Vec<usize> {
+    let is_finite =
+        |values: &[f32]| vectorised!(values.iter().fold(true, |all, x| all & x.is_finite()));
+    if is_finite(tile) {
+        return Vec::new();
+    }
+    let rows = tile.chunks_exact_mut(size).enumerate();
+    rows.filter(|(_, row)| !is_finite(row))
+        .map(|(index, row)| {
+            row.iter_mut()
+                .filter(|x| !x.is_finite())
+                .for_each(|x| *x = 0.0);
+            index
+        })
+        .collect()
+}
+
+/// A mean of finite values, which rounding must not carry beyond `T`.
+#[inline(always)]
+pub(in crate::ops::attention) fn mean_of<T: Float>(sum: f32, factor: f32) -> f32 {
+    let largest = match T::DTYPE {
+        DType::F16 => const { f16::MAX.to_f32_const() },
+        DType::BF16 => const { bf16::MAX.to_f32_const() },
+        _ => f32::MAX,
+    };
+    match sum * factor {
+        mean if mean.abs() > largest && sum.is_finite() => largest.copysign(mean),
+        mean => mean,
+    }
+}
+
+/// Writes `value(row, element)` for each element of the rows of `panels`.
 pub(super) fn store<T: Float>(
     target: &mut [T],
     panels: &[Lanes],
     size: usize,
-    factor: impl Fn(usize) -> f32,
+    value: impl Fn(usize, f32) -> f32,
 ) {
     vectorised!(
         for (row, target) in target.chunks_exact_mut(size).enumerate() {
-            let factor = factor(row);
             for (target, column) in target.iter_mut().zip(&panels[row / LANES * size..]) {
-                *target = T::narrow(column.0[row % LANES] * factor);
+                *target = T::narrow(value(row, column.0[row % LANES]));
             }
         }
     )

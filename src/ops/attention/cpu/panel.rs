@@ -1,6 +1,8 @@
 //! The CPU's arithmetic, on panels: sixteen rows of a matrix, transposed so that each has a SIMD
 //! lane. A row's maximum and sum then never cross lanes, and the other operand needs no packing.
 
+use std::f32::consts::LOG2_E;
+
 use crate::dispatch::simd::math::{power_of_two, tanh};
 use crate::dispatch::simd::vectorised;
 
@@ -105,7 +107,18 @@ pub(super) fn scale(columns: &mut [Lanes], factor: f32) {
     })
 }
 
-/// The running softmax of a panel's rows, over scores in units of log 2.
+/// Makes NaN of the scores that are not hidden, for a key whose value was not finite.
+pub(super) fn spoil(scores: &mut Lanes) {
+    for score in scores
+        .0
+        .iter_mut()
+        .filter(|score| **score != f32::NEG_INFINITY)
+    {
+        *score = f32::NAN;
+    }
+}
+
+/// The running softmax of a panel's rows.
 #[derive(Clone, Copy)]
 pub(super) struct OnlineSoftmax {
     pub shift: Lanes,
@@ -119,9 +132,9 @@ impl OnlineSoftmax {
         total: Lanes([0.0; LANES]),
     };
 
-    /// Turns `scores` into weights that still lack the [`factor`](Self::factor), and brings the
-    /// `sums` of earlier weights to the same shift.
-    pub(super) fn absorb(&mut self, scores: &mut [Lanes], sums: &mut [Lanes]) {
+    /// Turns `scores` into weights of at most `2^-headroom`, which still lack the
+    /// [`factor`](Self::factor), and brings the `sums` of earlier weights to the same shift.
+    pub(super) fn absorb(&mut self, scores: &mut [Lanes], sums: &mut [Lanes], headroom: f32) {
         vectorised!({
             let mut shift = self.shift;
             for scores in &*scores {
@@ -131,12 +144,13 @@ impl OnlineSoftmax {
             }
             let mut decay = self.shift;
             for lane in 0..LANES {
-                decay.0[lane] = power_of_two(decay.0[lane] - shift.0[lane]);
+                decay.0[lane] = power_of_two((decay.0[lane] - shift.0[lane]) * LOG2_E);
             }
             let mut total = Lanes::default();
             for scores in scores {
                 for lane in 0..LANES {
-                    scores.0[lane] = power_of_two(scores.0[lane] - shift.0[lane]);
+                    let below = scores.0[lane] - shift.0[lane];
+                    scores.0[lane] = power_of_two(below.mul_add(LOG2_E, -headroom));
                     total.0[lane] += scores.0[lane];
                 }
             }
@@ -162,6 +176,7 @@ impl OnlineSoftmax {
 /// Turns `scores` into weights, and the gradients of the weights into those of the scores.
 ///
 /// `saved` has each column's shift and factor, and `dots` its dot product of output and gradient.
+/// A hidden score gives zeros, whatever those hold.
 pub(super) fn softmax_backward(
     scores: &mut [Lanes],
     grads: &mut [Lanes],
@@ -174,8 +189,11 @@ pub(super) fn softmax_backward(
         {
             let (mut weights, mut products) = (*scores, *grads);
             for lane in 0..LANES {
-                weights.0[lane] = power_of_two(weights.0[lane] - shift) * factor;
-                products.0[lane] = weights.0[lane] * (products.0[lane] - dot);
+                let is_hidden = weights.0[lane] == f32::NEG_INFINITY;
+                let weight = power_of_two((weights.0[lane] - shift) * LOG2_E) * factor;
+                let product = weight * (products.0[lane] - dot);
+                weights.0[lane] = if is_hidden { 0.0 } else { weight };
+                products.0[lane] = if is_hidden { 0.0 } else { product };
             }
             (*scores, *grads) = (weights, products);
             std::hint::black_box(());
@@ -190,7 +208,8 @@ pub(super) fn cap(scores: &mut [Lanes], factor: f32, slopes: &mut [Lanes]) {
             *score = tanh(*score * factor);
         }
         for (slope, capped) in flat_mut(slopes).iter_mut().zip(flat(scores)) {
-            *slope = capped.mul_add(-capped, 1.0);
+            // That of a hidden score must not be NaN.
+            *slope = capped.mul_add(-capped, 1.0).max(0.0);
         }
     })
 }

@@ -1,7 +1,6 @@
 //! Which keys a query sees, and with what bias.
 
 use std::array::from_fn;
-use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use super::block::Head;
@@ -11,7 +10,7 @@ use crate::dispatch::simd::vectorised;
 use crate::error::Result;
 use crate::ops::attention::problem::{Problem, strides};
 
-/// Turns dot products into scores, in units of log 2.
+/// Turns dot products into scores, which are minus infinity where they are hidden.
 pub(super) struct Scorer<'a> {
     problem: &'a Problem,
     bias: Option<(&'a [f32], [usize; 4])>,
@@ -24,13 +23,21 @@ impl<'a> Scorer<'a> {
         Ok(Self { problem, bias })
     }
 
+    /// Whether any of `keys` can be hidden from any of `queries`.
+    pub(super) fn may_hide(&self, queries: &Range<usize>, keys: &Range<usize>) -> bool {
+        let seen_by = |query: usize| self.problem.keys_for(query..query + 1);
+        self.bias.is_some()
+            || seen_by(queries.start).end < keys.end
+            || seen_by(queries.end - 1).start > keys.start
+    }
+
     /// Scales and caps. With a cap, `slopes` gets its slopes if there is room for any.
     pub(super) fn scale(&self, scores: &mut [Lanes], slopes: &mut [Lanes]) {
         let Problem { scale, softcap, .. } = *self.problem;
         if let Some(cap) = softcap {
             panel::cap(scores, scale as f32 / cap as f32, slopes);
         }
-        panel::scale(scores, softcap.unwrap_or(scale) as f32 * LOG2_E);
+        panel::scale(scores, softcap.unwrap_or(scale) as f32);
     }
 
     /// The `lanes` of `scores` are queries and its `columns` keys, or the reverse if `BY_KEY`.
@@ -57,7 +64,7 @@ impl<'a> Scorer<'a> {
                         }
                     }
                     for (score, value) in scores.0.iter_mut().zip(values) {
-                        *score += in_units_of_log_2(value);
+                        *score = biased(*score, value);
                     }
                 }
             );
@@ -85,11 +92,12 @@ impl<'a> Scorer<'a> {
     }
 }
 
-/// A finite bias stays finite.
+/// A bias of minus infinity hides even NaN.
 #[inline(always)]
-pub(in crate::ops::attention) fn in_units_of_log_2(bias: f32) -> f32 {
-    match bias * LOG2_E {
-        f32::NEG_INFINITY if bias.is_finite() => f32::MIN,
-        scaled => scaled,
+pub(in crate::ops::attention) fn biased(score: f32, bias: f32) -> f32 {
+    if bias == f32::NEG_INFINITY {
+        bias
+    } else {
+        score + bias
     }
 }

@@ -11,7 +11,7 @@ use crate::dispatch::simd::vector::{LANES, Vector, VectorWork, with_vectors};
 use crate::dispatch::simd::{self, reduce, vectorised};
 use crate::dispatch::{Float, Rows, View, cpu_storage};
 use crate::error::Result;
-use crate::ops::attention::cpu::in_units_of_log_2;
+use crate::ops::attention::cpu::{biased, mean_of};
 use crate::ops::attention::problem::{Problem, strides};
 
 /// The keys of a task: few enough to stay in the first-level cache from one query to the next.
@@ -104,7 +104,8 @@ pub(super) fn attend<T: Float>(
     Ok(cpu_storage(output))
 }
 
-/// Each part has the weighted values, then a shift and the total of the weights `2^(score - shift)`.
+/// Each part has the weighted values, then a shift and the total of the weights, which are
+/// `e^(score - shift)` times the same power of two.
 #[inline(always)]
 fn join<'a, T: Float>(parts: impl Iterator<Item = &'a [f32]> + Clone, output: &mut [T]) {
     let size = output.len();
@@ -114,7 +115,7 @@ fn join<'a, T: Float>(parts: impl Iterator<Item = &'a [f32]> + Clone, output: &m
         .fold(f32::MIN, f32::max);
     let (mut sums, mut total) = ([0f32; MAX_HEAD_SIZE], 0f32);
     for part in parts {
-        let decay = power_of_two(part[size] - shift);
+        let decay = power_of_two((part[size] - shift) * LOG2_E);
         total = part[size + 1].mul_add(decay, total);
         for (sum, value) in sums.iter_mut().zip(&part[..size]) {
             *sum = value.mul_add(decay, *sum);
@@ -122,7 +123,7 @@ fn join<'a, T: Float>(parts: impl Iterator<Item = &'a [f32]> + Clone, output: &m
     }
     let factor = if total == 0.0 { 0.0 } else { total.recip() };
     for (target, sum) in output.iter_mut().zip(&sums) {
-        *target = T::narrow(sum * factor);
+        *target = T::narrow(mean_of::<T>(*sum, factor));
     }
 }
 
@@ -157,6 +158,7 @@ impl<T: Float> VectorWork for Task<'_, T> {
             partials,
         } = self;
         let (problem, size) = (inputs.problem, inputs.problem.head_size);
+        let ceiling = power_of_two(-problem.headroom());
         let (mut k, mut v) = ([&[][..]; SHARE], [&[][..]; SHARE]);
         for (at, key) in keys.clone().enumerate() {
             (k[at], v[at]) = (
@@ -192,7 +194,7 @@ impl<T: Float> VectorWork for Task<'_, T> {
             inputs.scale_and_mask(&mut scores, [batch, head, query], seen);
             let (shift, mut weights) = (reduce::largest(&scores).max(f32::MIN), scores);
             for weight in &mut weights {
-                *weight = power_of_two(*weight - shift);
+                *weight = power_of_two((*weight - shift) * LOG2_E) * ceiling;
             }
 
             let (sums, rest) = partial.split_at_mut(size);
@@ -227,7 +229,7 @@ impl<T: Float> VectorWork for Task<'_, T> {
 }
 
 impl<T: Float> Inputs<'_, T> {
-    /// Turns the dot products with `keys` into scores in units of log 2, and hides the places after them.
+    /// Turns the dot products with `keys` into scores, and hides the places after them.
     #[inline(always)]
     fn scale_and_mask(
         &self,
@@ -243,7 +245,7 @@ impl<T: Float> Inputs<'_, T> {
         }
         for (at, score) in scores.iter_mut().enumerate() {
             *score = if at < keys.len() {
-                *score * (softcap.unwrap_or(scale) as f32 * LOG2_E)
+                *score * softcap.unwrap_or(scale) as f32
             } else {
                 f32::NEG_INFINITY
             };
@@ -251,10 +253,7 @@ impl<T: Float> Inputs<'_, T> {
         if let Some((bias, strides)) = self.bias {
             let row = &bias[batch * strides[0] + head * strides[1] + query * strides[2]..];
             for (score, key) in scores.iter_mut().zip(keys) {
-                *score = match in_units_of_log_2(row[key * strides[3]]) {
-                    f32::NEG_INFINITY => f32::NEG_INFINITY,
-                    added => *score + added,
-                };
+                *score = biased(*score, row[key * strides[3]]);
             }
         }
     }

@@ -21,9 +21,9 @@ pub(crate) const MAX_HEAD_SIZE: usize = 256;
 pub(super) fn attend(
     problem: &Problem,
     [q, k, v]: [&Tensor; 3],
+    bias: Option<&Tensor>,
     positions: Option<&Tensor>,
 ) -> Result<Tensor> {
-    let bias = problem.bias.as_ref();
     let output = kernel!(OP, with_narrow_float, attend(problem; q, k, v, bias, positions))?;
     Ok(tensor_from(output, problem.output_shape()))
 }
