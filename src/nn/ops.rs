@@ -168,8 +168,7 @@ pub fn upsample_bilinear2d(
 /// [`attention`](super::attention()) under the signature of candle-nn's op, which runs only on Metal.
 /// There it is that op, unless an input wants a gradient.
 ///
-/// A float `mask` is added to the scores, and an integer one is non-zero where a key may be seen. A
-/// `softcapping` of 1 means none.
+/// `mask` holds floats, which are added to the scores. A `softcapping` of 1 means none.
 pub fn sdpa(
     q: &Tensor,
     k: &Tensor,

@@ -123,7 +123,7 @@ fn a_few_queries_have_the_results_of_math(device: &Device) -> Result<()> {
         for options in [
             plain.clone(),
             plain.clone().causal(true).mask(&bias),
-            plain.clone().mask(&sparse),
+            plain.clone().visible_where(&sparse),
             plain.sliding_window(150),
         ] {
             assert_close(
