@@ -67,7 +67,8 @@ fn any_axis_may_be_empty(device: &Device) -> Result<()> {
                 &output,
                 &accel::zeros((batch, heads, queries, value_size), F32)?,
             );
-            let grads = output.backward()?;
+            // On a GPU, candle cannot start a backward pass from an empty tensor.
+            let grads = accel::nn::loss::mse(&output, &output.detach())?.backward()?;
             for input in [&q, &k, &v, &mask] {
                 assert_same(
                     grads.get(input).unwrap(),

@@ -59,6 +59,8 @@ fn random_problems_match_the_reference(device: &Device) -> Result<()> {
         let dtype = [F32, BF16, F16][round % 3];
         let mut case = case([batch, heads, kv_heads, queries, keys, 32], dtype, device)?;
         case.causal = rng.random();
+        case.window = rng.random_bool(0.3).then(|| rng.random_range(1..50));
+        case.cap = rng.random_bool(0.2).then_some(2.0);
         case.scale = rng.random_bool(0.5).then(|| rng.random_range(-0.3..0.3));
 
         let shape = [batch, heads, queries, keys].map(|size| if rng.random() { size } else { 1 });

@@ -153,6 +153,7 @@ impl<T: Float> Pass<'_, T> {
             let first_row = (head.batch * problem.heads + head.index) * problem.queries;
             for queries in split(problem.queries_for(block.rows.clone()), STEP) {
                 let q = self.q.tile(head, queries.clone(), &mut q_tile);
+                self.scorer.scale(q);
                 let grad = self.grad.tile(head, queries.clone(), &mut grad_tile);
                 for (rows, columns) in block.panels(size) {
                     let Some(seeing) = overlap(&queries, problem.queries_for(rows.clone())) else {
@@ -166,7 +167,7 @@ impl<T: Float> Pass<'_, T> {
                     );
                     panel::dots::<false>(weights, q, &keys[columns.clone()]);
                     panel::dots::<false>(grad_scores, grad, &values[columns.clone()]);
-                    self.scorer.scale(weights, &mut slopes);
+                    self.scorer.cap(weights, &mut slopes);
                     self.scorer
                         .mask::<true>(weights, head, rows.clone(), seeing.clone());
                     let first = first_row + seeing.start;
@@ -202,7 +203,7 @@ impl<T: Float> Pass<'_, T> {
                 }
             }
         }
-        store(grad_k, &key_sums, size, |_, sum| sum * problem.scale as f32);
+        store(grad_k, &key_sums, size, |_, sum| sum);
         store(grad_v, &value_sums, size, |_, sum| sum);
     }
 

@@ -63,7 +63,8 @@ pub(super) fn forward<T: Float>(
         is_worth_threads(problem),
         |(block, output, softmax, remainder)| {
             let kv_head = block.head.shared_by(problem.group());
-            let queries = q.panels(block.head, block.rows.clone());
+            let mut queries = q.panels(block.head, block.rows.clone());
+            scorer.scale(panel::flat_mut(&mut queries));
             let mut sums = vec![Lanes::default(); queries.len()];
             let mut online = [OnlineSoftmax::EMPTY; BLOCK / LANES];
             let (mut k_tile, mut v_tile) = (Vec::new(), Vec::new());
@@ -83,7 +84,7 @@ pub(super) fn forward<T: Float>(
                     let (scores, skipped) =
                         (&mut scores[..seen.len()], (seen.start - keys.start) * size);
                     panel::dots::<false>(scores, &k[skipped..], &queries[columns.clone()]);
-                    scorer.scale(scores, &mut []);
+                    scorer.cap(scores, &mut []);
                     scorer.mask::<false>(scores, block.head, rows, seen.clone());
                     let spoiled = spoiled.iter().map(|index| keys.start + index);
                     for key in spoiled.filter(|key| seen.contains(key)) {

@@ -31,13 +31,20 @@ impl<'a> Scorer<'a> {
             || seen_by(queries.end - 1).start > keys.start
     }
 
-    /// Scales and caps. With a cap, `slopes` gets its slopes if there is room for any.
-    pub(super) fn scale(&self, scores: &mut [Lanes], slopes: &mut [Lanes]) {
-        let Problem { scale, softcap, .. } = *self.problem;
-        if let Some(cap) = softcap {
-            panel::cap(scores, scale as f32 / cap as f32, slopes);
+    /// Scales queries, which are far fewer values than their dot products.
+    pub(super) fn scale(&self, queries: &mut [f32]) {
+        let scale = self.problem.scale as f32;
+        vectorised!(for value in queries {
+            *value *= scale;
+        })
+    }
+
+    /// With a cap, applies it, and `slopes` gets its slopes if there is room for any.
+    pub(super) fn cap(&self, scores: &mut [Lanes], slopes: &mut [Lanes]) {
+        if let Some(cap) = self.problem.softcap {
+            panel::cap(scores, (cap as f32).recip(), slopes);
+            panel::scale(scores, cap as f32);
         }
-        panel::scale(scores, softcap.unwrap_or(scale) as f32);
     }
 
     /// The `lanes` of `scores` are queries and its `columns` keys, or the reverse if `BY_KEY`.
