@@ -35,17 +35,18 @@ SAMPLED = ["--warm-up-time=0.05", "--measurement-time=0.15", "--nresamples=1001"
 UNTIL_STEADY = ["--quick", "--measurement-time=1", "--nresamples=1001"]
 
 
-def stock_twin(name: Id) -> Id:
-    """The benchmark that does the same work in stock candle, if there is one."""
-    if name.case.startswith("attention"):
-        return name.of(f"{name.case}.math")
+STOCK = (".candle", ".candle_flash")
+
+
+def stock_twins(name: Id) -> list[Id]:
+    """The benchmarks that may do the same work in stock candle."""
     # The uploads that also compute have no twin.
     family = name.case if "compute" in name.case else name.case.partition(".")[0]
-    return name.of(f"{family}.candle")
+    return [name.of(family + way) for way in STOCK]
 
 
 def is_stock(name: Id) -> bool:
-    return name.case.endswith((".candle", ".math"))
+    return name.case.endswith(STOCK)
 
 
 def is_usual(name: Id) -> bool:
@@ -115,7 +116,7 @@ class Comparison:
     def _measure_ours(
         self, run: Run, names: list[Id], bench_of: dict[Id, Path], threads: int, deadline: float
     ) -> None:
-        wanted = {*names, *map(stock_twin, names)}
+        wanted = {*names, *(twin for name in names for twin in stock_twins(name))}
         groups: dict[tuple[bool, Path], list[Id]] = {}
         for name in filter(wanted.__contains__, bench_of):
             groups.setdefault((is_long(name), bench_of[name]), []).append(name)
@@ -127,8 +128,8 @@ class Comparison:
             seconds |= criterion(run, command, group, env, deadline)
         for name in filter(seconds.__contains__, names):
             run.seconds[name] = {"ours": seconds[name]}
-            if stock_twin(name) in seconds:
-                run.seconds[name]["candle"] = seconds[stock_twin(name)]
+            if stock := [seconds[twin] for twin in stock_twins(name) if twin in seconds]:
+                run.seconds[name]["candle"] = min(stock)
 
     def _measure_peers(self, run: Run, threads: int, deadline: float) -> None:
         if not run.seconds:
