@@ -271,7 +271,7 @@ impl<'a, T: Float> Weights for ByRows<'a, T> {
     unsafe fn group<V: Vector>(&self, (codes, scale): Self::Row, index: usize) -> [V; 2] {
         // SAFETY: a row is padded to whole groups.
         let [first, second] = V::from_bytes(
-            unsafe { fetched::<V, GROUP>(codes, index) },
+            unsafe { fetched::<GROUP>(codes, index) },
             self.0.shape.shift,
         );
         match T::DTYPE {
@@ -342,11 +342,10 @@ impl<'a, T: Float, const PACKED: bool, const PICKS: usize> Weights
         };
         if PACKED {
             // SAFETY: a row is padded to whole groups.
-            return V::from_nibbles::<T>(unsafe { fetched::<V, LANES>(codes, index) }, scales);
+            return V::from_nibbles::<T>(unsafe { fetched::<LANES>(codes, index) }, scales);
         }
         // SAFETY: as above.
-        let [first, second] =
-            V::from_bytes(unsafe { fetched::<V, GROUP>(codes, index) }, shape.shift);
+        let [first, second] = V::from_bytes(unsafe { fetched::<GROUP>(codes, index) }, shape.shift);
         let scale = V::splat(scales[0]).mul(V::splat(shape.factor));
         [
             first.mul(scale).rounded::<T>(),
@@ -360,8 +359,8 @@ impl<'a, T: Float, const PACKED: bool, const PICKS: usize> Weights
 /// # Safety
 /// `codes` holds that group.
 #[inline(always)]
-unsafe fn fetched<V: Vector, const N: usize>(codes: &[u8], index: usize) -> &[u8; N] {
-    V::prefetch(codes.as_ptr().wrapping_add(index * N + AHEAD));
+unsafe fn fetched<const N: usize>(codes: &[u8], index: usize) -> &[u8; N] {
+    simd::prefetch(codes.as_ptr().wrapping_add(index * N + AHEAD), 1);
     // SAFETY: the caller answers for it.
     unsafe { codes.as_chunks().0.get_unchecked(index) }
 }

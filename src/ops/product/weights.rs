@@ -4,6 +4,7 @@ use candle_core::{DType, Storage};
 
 use super::cpu::Matrix;
 use super::few_rows;
+use crate::dispatch::simd::prefetch;
 use crate::dispatch::simd::vector::{LANES, Vector};
 use crate::dispatch::{Float, View};
 use crate::error::Result;
@@ -79,9 +80,7 @@ impl<'a, T: Float> Weights for &'a Matrix<'_, T> {
     #[inline(always)]
     unsafe fn group<V: Vector>(&self, row: &[T], index: usize) -> [V; 2] {
         let rest = &row[index * GROUP..];
-        for line in 0..size_of::<[T; GROUP]>() / 64 {
-            V::prefetch(rest.as_ptr().cast::<u8>().wrapping_add(AHEAD + 64 * line));
-        }
+        prefetch(rest.as_ptr().wrapping_byte_add(AHEAD), GROUP);
         match rest.first_chunk::<GROUP>() {
             Some(whole) => [V::load_padded(whole), V::load_padded(&whole[LANES..])],
             None => [

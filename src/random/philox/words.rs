@@ -19,7 +19,9 @@ pub(in crate::random) const TILE_BYTES: usize = 4096;
 
 /// The random bits behind one value. Their size divides that of a block.
 pub(in crate::random) trait Word: Pod + Default + Send + Sync {
-    const PER_BLOCK: usize = NonZero::new(size_of::<Block>() / size_of::<Self>()).unwrap().get();
+    const PER_BLOCK: usize = NonZero::new(size_of::<Block>() / size_of::<Self>())
+        .unwrap()
+        .get();
 }
 
 impl Word for u8 {}

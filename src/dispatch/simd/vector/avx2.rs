@@ -133,11 +133,6 @@ impl Vector for Avx2 {
         }
         values
     }
-
-    #[inline(always)]
-    fn prefetch(address: *const u8) {
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
-    }
 }
 
 /// # Safety

@@ -118,9 +118,4 @@ impl Vector for Avx512 {
             ]
         }
     }
-
-    #[inline(always)]
-    fn prefetch(address: *const u8) {
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
-    }
 }

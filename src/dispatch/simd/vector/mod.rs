@@ -61,10 +61,6 @@ pub(crate) trait Vector: Copy {
         [Self::load::<f32>(&lanes[0]), Self::load::<f32>(&lanes[1])]
     }
 
-    /// Hints that memory will soon be read. The address need not be valid.
-    #[inline(always)]
-    fn prefetch(_address: *const u8) {}
-
     /// The first values, and zeros if there are too few.
     #[inline(always)]
     fn load_padded<T: Float>(values: &[T]) -> Self {

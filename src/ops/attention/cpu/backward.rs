@@ -131,7 +131,7 @@ impl<T: Float> Pass<'_, T> {
                 }
             }
         });
-        make_finite(panel::flat_mut(&mut strips), LANES);
+        make_finite(bytemuck::cast_slice_mut(&mut strips), LANES);
         strips
     }
 
@@ -196,7 +196,7 @@ impl<T: Float> Pass<'_, T> {
                         let keys = &keys[rows.start - block.rows.start..][..LANES];
                         panel::dots::<true>(
                             &mut sums[seeing.clone()],
-                            panel::flat(grad_scores),
+                            bytemuck::cast_slice::<_, f32>(grad_scores),
                             keys,
                         );
                     }

@@ -64,7 +64,7 @@ pub(super) fn forward<T: Float>(
         |(block, output, softmax, remainder)| {
             let kv_head = block.head.shared_by(problem.group());
             let mut queries = q.panels(block.head, block.rows.clone());
-            scorer.scale(panel::flat_mut(&mut queries));
+            scorer.scale(bytemuck::cast_slice_mut(&mut queries));
             let mut sums = vec![Lanes::default(); queries.len()];
             let mut online = [OnlineSoftmax::EMPTY; BLOCK / LANES];
             let (mut k_tile, mut v_tile) = (Vec::new(), Vec::new());

@@ -1,6 +1,8 @@
 //! The CPU's arithmetic, on panels: sixteen rows of a matrix, transposed so that each has a SIMD
 //! lane. A row's maximum and sum then never cross lanes, and the other operand needs no packing.
 
+use bytemuck::{Pod, Zeroable, cast_slice, cast_slice_mut};
+
 use std::f32::consts::LOG2_E;
 
 use crate::dispatch::simd::math::{power_of_two, tanh};
@@ -9,7 +11,7 @@ use crate::dispatch::simd::vectorised;
 pub(super) const LANES: usize = 16;
 
 /// One column of a panel.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C, align(64))]
 pub(super) struct Lanes(pub [f32; LANES]);
 
@@ -204,10 +206,13 @@ pub(super) fn softmax_backward(
 /// Replaces each score by the tanh of it times `factor`, and writes the slopes if there is room.
 pub(super) fn cap(scores: &mut [Lanes], factor: f32, slopes: &mut [Lanes]) {
     vectorised!({
-        for score in flat_mut(scores) {
+        for score in cast_slice_mut::<_, f32>(scores) {
             *score = tanh(*score * factor);
         }
-        for (slope, capped) in flat_mut(slopes).iter_mut().zip(flat(scores)) {
+        for (slope, capped) in cast_slice_mut::<_, f32>(slopes)
+            .iter_mut()
+            .zip(cast_slice::<_, f32>(scores))
+        {
             // That of a hidden score must not be NaN.
             *slope = capped.mul_add(-capped, 1.0).max(0.0);
         }
@@ -218,16 +223,4 @@ pub(super) fn multiply(columns: &mut [Lanes], factors: &[Lanes]) {
     vectorised!(for (column, factors) in columns.iter_mut().zip(factors) {
         column.multiply(factors);
     })
-}
-
-#[inline(always)]
-pub(super) fn flat(columns: &[Lanes]) -> &[f32] {
-    // SAFETY: `Lanes` is an array of `f32` with no padding.
-    unsafe { std::slice::from_raw_parts(columns.as_ptr().cast(), columns.len() * LANES) }
-}
-
-#[inline(always)]
-pub(super) fn flat_mut(columns: &mut [Lanes]) -> &mut [f32] {
-    // SAFETY: as above.
-    unsafe { std::slice::from_raw_parts_mut(columns.as_mut_ptr().cast(), columns.len() * LANES) }
 }

@@ -181,7 +181,7 @@ impl<T: Float> VectorWork for Task<'_, T> {
                 let q = vectors::<V, T>(&inputs.q.at([batch, head, query])[left..]);
                 for (score, at) in scores.iter_mut().zip(places.clone()) {
                     if row == 0 {
-                        fetch::<V, T>(v[at].as_ptr().wrapping_add(left));
+                        fetch(v[at].as_ptr().wrapping_add(left));
                     }
                     let k = vectors::<V, T>(&k[at][left..]);
                     let mut products = q[0].mul(k[0]);
@@ -207,7 +207,7 @@ impl<T: Float> VectorWork for Task<'_, T> {
                 for ((&score, &weight), at) in scores.iter().zip(&weights).zip(places.clone()) {
                     // In a cache, the next task's keys follow these.
                     if row + 1 == problem.group() * problem.queries {
-                        fetch::<V, T>(k[at].as_ptr().wrapping_add(SHARE * size + left));
+                        fetch(k[at].as_ptr().wrapping_add(SHARE * size + left));
                     }
                     // A hidden value may be anything.
                     if score != f32::NEG_INFINITY {
@@ -277,8 +277,6 @@ fn vectors<V: Vector, T: Float>(row: &[T]) -> [V; WIDTH] {
 
 /// Asks early for what [`vectors`] will read.
 #[inline(always)]
-fn fetch<V: Vector, T>(first: *const T) {
-    for line in 0..WIDTH * LANES * size_of::<T>() / 64 {
-        V::prefetch(first.cast::<u8>().wrapping_add(64 * line));
-    }
+fn fetch<T>(first: *const T) {
+    simd::prefetch(first, WIDTH * LANES);
 }

@@ -1,6 +1,7 @@
 //! The inner loops. Each reads a patch at the sums of two lists of offsets.
 
 use super::tiling::Tiling;
+use crate::dispatch::simd::prefetch;
 use crate::dispatch::simd::vector::{LANES, Vector, VectorWork};
 
 /// The outputs that are summed side by side.
@@ -65,9 +66,9 @@ impl Ahead {
     }
 
     #[inline(always)]
-    fn fetch<V: Vector>(&mut self, lines: usize) {
+    fn fetch(&mut self, lines: usize) {
         for _ in 0..lines {
-            V::prefetch(self.first);
+            prefetch(self.first, 1);
             self.first = self.first.wrapping_add(Self::LINE);
         }
     }
@@ -111,7 +112,7 @@ impl WithPanel<'_> {
         for (terms, panel) in matrix.terms.chunks(DEPTH).zip(panel.chunks(DEPTH)) {
             for (rows, sums) in matrix.rows.chunks(R).zip(sums.chunks_mut(R)) {
                 for (ahead, lines) in &mut ahead {
-                    ahead.fetch::<V>(*lines);
+                    ahead.fetch(*lines);
                 }
                 let (starts, mut tile) = (matrix.starts::<R>(rows), [[V::splat(0.0); N]; R]);
                 for (&term, factors) in terms.iter().zip(panel) {
