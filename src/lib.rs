@@ -76,9 +76,9 @@ pub mod random;
 mod runtime;
 mod tensor;
 
-pub use candle_core;
 #[doc(no_inline)]
 pub use nn as candle_nn;
+pub use {::rand, candle_core, float8, half};
 
 pub use checkpoint::save_file;
 pub use device::{
@@ -106,18 +106,30 @@ pub use random::manual_seed;
 pub use tensor::typed::{dtype_availability, supports_dtype};
 pub use tensor::{arange, full, ones, rand, randn, tensor, zeros};
 
+/// The manual, so that its examples are doctests.
 #[cfg(doctest)]
-#[doc = include_str!("../README.md")]
-struct Readme;
+mod manual {
+    macro_rules! pages {
+        ($($name:ident: $path:literal,)+) => {$(
+            #[doc = include_str!($path)]
+            mod $name {}
+        )+};
+    }
 
-#[cfg(doctest)]
-#[doc = include_str!("../docs/training.md")]
-struct Training;
-
-#[cfg(doctest)]
-#[doc = include_str!("../docs/distributed.md")]
-struct Distributed;
-
-#[cfg(doctest)]
-#[doc = include_str!("../docs/fp8-checkpoints.md")]
-struct Checkpoints;
+    pages! {
+        readme: "../README.md",
+        attention: "../docs/attention.md",
+        devices: "../docs/devices.md",
+        distributed: "../docs/distributed.md",
+        fp8: "../docs/fp8.md",
+        fp8_checkpoints: "../docs/fp8-checkpoints.md",
+        fp8_models: "../docs/fp8-models.md",
+        graphs: "../docs/graphs.md",
+        layers: "../docs/layers.md",
+        memory: "../docs/memory.md",
+        randomness: "../docs/randomness.md",
+        serving: "../docs/serving.md",
+        small_nets: "../docs/small-nets.md",
+        training: "../docs/training.md",
+    }
+}

@@ -54,7 +54,7 @@ pub fn reset_peak_memory_stats(spec: impl IntoDevice) -> Result<()> {
 /// temporaries of graphs lie outside the limit. This opens the GPU and resets its peaks.
 ///
 /// # Errors
-/// If tensors are alive on the GPU, `bytes` is below 32 MiB, the GPU has no memory pools, or
+/// If tensors are alive on the GPU or candle has cached a graph's constants there, `bytes` is below 32 MiB, the GPU has no memory pools, or
 /// inside a graph capture.
 pub fn set_memory_limit(spec: impl IntoDevice, bytes: usize) -> Result<()> {
     let gpu = Gpu::opened(gpu_ordinal(spec)?)?;

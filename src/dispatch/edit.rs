@@ -43,7 +43,7 @@ impl<'a> Target<'a> {
     }
 }
 
-/// Lends `tensor`'s storage to `body`.
+/// Lends `tensor`'s storage to `body`, unless it is empty.
 pub(crate) fn edit(
     op: &'static str,
     tensor: &Tensor,
@@ -51,6 +51,10 @@ pub(crate) fn edit(
 ) -> Result<()> {
     if tensor.device().is_metal() {
         return Err(no_kernel(op, tensor.device()));
+    }
+    // candle takes the strides of a `[5, 0]` tensor for a broadcast, and refuses it.
+    if tensor.elem_count() == 0 {
+        return Ok(());
     }
     Ok(tensor.inplace_op1(&Edit(op, Cell::new(Some(body))))?)
 }

@@ -75,6 +75,7 @@ pub(crate) struct Locks<'a>(Vec<(&'a Tensor, StorageRef<'a>)>);
 
 impl<'a> Locks<'a> {
     pub(crate) fn new(op: &'static str, inputs: &[Option<&'a Tensor>]) -> Result<Self> {
+        crate::runtime::report_deferred()?;
         let tensors = || inputs.iter().flatten().copied();
         ensure_same_location(op, tensors())?;
         // Inputs may share storage, and a second plain read would wait behind a writer that waits

@@ -3,12 +3,11 @@
 use std::sync::LazyLock;
 
 use candle_core::backend::BackendDevice;
-use candle_core::cpu_backend::CpuDevice;
-use candle_core::{DType, Device, DeviceLocation, Shape, Storage, Tensor};
+use candle_core::{DType, Device, DeviceLocation, Shape, Storage, Tensor, WithDType};
 
 use super::{
-    Backward, Gradients, Op, apply, as_recorded, checked_len, ensure_same_dtype,
-    ensure_same_location, needs_gradient, unscoped,
+    Backward, Gradients, Op, apply, as_recorded, checked_len, cpu_storage, ensure_same_dtype,
+    ensure_same_location, needs_gradient, simd, unscoped, with_element,
 };
 use crate::error::{Error, Result};
 
@@ -137,7 +136,9 @@ impl Op for Zeros {
     fn forward(&self, inputs: &[&Tensor]) -> Result<(Storage, ())> {
         let Self(_, shape, dtype) = self;
         let storage = match inputs[0].device() {
-            Device::Cpu => Storage::Cpu(CpuDevice.zeros_impl(shape, *dtype)?),
+            Device::Cpu => with_element!(*dtype, self.0, T => {
+                simd::filled(T::from_f64(0.0), shape.elem_count()).map(cpu_storage)
+            })?,
             Device::Cuda(device) => Storage::Cuda(device.zeros_impl(shape, *dtype)?),
             Device::Metal(device) => Storage::Metal(device.zeros_impl(shape, *dtype)?),
         };

@@ -5,6 +5,7 @@ use candle_core::Result;
 use super::HoldsTensors;
 use crate::device::Selection;
 use crate::dispatch::{Modes, Precision};
+use crate::random::Fork;
 use crate::runtime::Tape;
 
 /// Runs `body` with this crate's layers and ops recording no gradients on this thread.
@@ -64,7 +65,8 @@ pub fn autocast<T>(precision: Precision, body: impl FnOnce() -> Result<T>) -> Re
     body()
 }
 
-/// A thread's device, [`autocast`] and [`no_grad`] scopes, to carry to another thread.
+/// A thread's device, [`autocast`], [`no_grad`] and [`fork_rng`](crate::random::fork_rng) scopes, to
+/// carry to another thread.
 ///
 /// ```
 /// use candle_accelerator::{self as accel, Precision, Scopes};
@@ -81,6 +83,7 @@ pub fn autocast<T>(precision: Precision, body: impl FnOnce() -> Result<T>) -> Re
 pub struct Scopes {
     selection: Selection,
     modes: Modes,
+    fork: Fork,
 }
 
 impl Scopes {
@@ -89,6 +92,7 @@ impl Scopes {
         Self {
             selection: Selection::current(),
             modes: Modes::current(),
+            fork: Fork::current(),
         }
     }
 
@@ -99,7 +103,11 @@ impl Scopes {
 
     /// Runs `body` in these scopes, in place of this thread's own.
     pub fn run<T>(&self, body: impl FnOnce() -> T) -> T {
-        let _scopes = (self.selection.clone().enter(), self.modes.enter());
+        let _scopes = (
+            self.selection.clone().enter(),
+            self.modes.enter(),
+            self.fork.clone().enter(),
+        );
         // This may be a task that rayon runs while a recomputed block waits.
         let _block = Tape::set_aside();
         body()

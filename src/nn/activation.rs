@@ -4,6 +4,7 @@ use candle_core::{Module, Result, Tensor};
 pub use candle_nn::activation::{PReLU, prelu};
 use serde::{Deserialize, Serialize};
 
+use crate::exec::holds_tensors;
 use crate::ops::activation::{Curve, activate};
 
 /// An activation function, with PyTorch's slope at each kink. In a model's configuration it has its
@@ -45,6 +46,8 @@ pub enum Activation {
     #[serde(alias = "gelu_pytorch_tanh")]
     GeluPytorchTanh,
 }
+
+holds_tensors!(Activation {});
 
 impl Module for Activation {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {

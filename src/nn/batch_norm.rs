@@ -10,7 +10,7 @@ use candle_nn::{Init, VarBuilder};
 use super::statistics::{NAMES, Statistics};
 use crate::dispatch::{as_recorded, ensure_same_location, sum_dtype, wants_gradient};
 use crate::error::Error;
-use crate::exec::detached_copy;
+use crate::exec::{HoldsTensors, detached_copy};
 use crate::ops::channel_norm::{ChannelNorm, Sets};
 use crate::runtime::Tape;
 use crate::tensor::converted;
@@ -30,6 +30,14 @@ pub struct BatchNorm {
     statistics: Arc<Statistics>,
     affine: Option<(Tensor, Tensor)>,
     config: BatchNormConfig,
+}
+
+impl HoldsTensors for BatchNorm {
+    fn visit_tensors(&mut self, visit: &mut dyn FnMut(&mut Tensor)) {
+        self.affine.visit_tensors(visit);
+        let weight = self.affine.as_ref().map(|(weight, _)| weight);
+        self.statistics = self.statistics.visited(weight, visit);
+    }
 }
 
 impl BatchNorm {

@@ -11,6 +11,8 @@ use candle_core::{Module, Result, Tensor};
 use candle_nn::VarBuilder;
 
 use super::BatchNorm;
+use super::builders::seeded;
+use crate::HoldsTensors;
 use crate::dispatch::{as_recorded, widened};
 use crate::error::Error;
 use crate::ops::convolution::Settings;
@@ -51,6 +53,14 @@ macro_rules! convolution {
                     groups,
                     output_padding,
                 }
+            }
+        }
+
+        impl HoldsTensors for $layer {
+            fn visit_tensors(&mut self, visit: &mut dyn FnMut(&mut Tensor)) {
+                let mut parts = (self.weight().clone(), self.bias().cloned());
+                parts.visit_tensors(visit);
+                *self = Self::new(parts.0, parts.1, *self.config());
             }
         }
 
@@ -150,7 +160,7 @@ pub fn conv1d(
     vb: VarBuilder,
 ) -> Result<Conv1d> {
     check(Conv1d::settings(&cfg), [in_channels, out_channels])?;
-    candle_nn::conv1d(in_channels, out_channels, kernel_size, cfg, vb).map(Conv1d)
+    candle_nn::conv1d(in_channels, out_channels, kernel_size, cfg, seeded(vb)).map(Conv1d)
 }
 
 /// A [`Conv1d`] of `vb`'s `weight`.
@@ -162,7 +172,7 @@ pub fn conv1d_no_bias(
     vb: VarBuilder,
 ) -> Result<Conv1d> {
     check(Conv1d::settings(&cfg), [in_channels, out_channels])?;
-    candle_nn::conv1d_no_bias(in_channels, out_channels, kernel_size, cfg, vb).map(Conv1d)
+    candle_nn::conv1d_no_bias(in_channels, out_channels, kernel_size, cfg, seeded(vb)).map(Conv1d)
 }
 
 /// A [`Conv2d`] of `vb`'s `weight` and `bias`.
@@ -174,7 +184,7 @@ pub fn conv2d(
     vb: VarBuilder,
 ) -> Result<Conv2d> {
     check(Conv2d::settings(&cfg), [in_channels, out_channels])?;
-    candle_nn::conv2d(in_channels, out_channels, kernel_size, cfg, vb).map(Conv2d)
+    candle_nn::conv2d(in_channels, out_channels, kernel_size, cfg, seeded(vb)).map(Conv2d)
 }
 
 /// A [`Conv2d`] of `vb`'s `weight`.
@@ -186,7 +196,7 @@ pub fn conv2d_no_bias(
     vb: VarBuilder,
 ) -> Result<Conv2d> {
     check(Conv2d::settings(&cfg), [in_channels, out_channels])?;
-    candle_nn::conv2d_no_bias(in_channels, out_channels, kernel_size, cfg, vb).map(Conv2d)
+    candle_nn::conv2d_no_bias(in_channels, out_channels, kernel_size, cfg, seeded(vb)).map(Conv2d)
 }
 
 /// A [`ConvTranspose1d`] of `vb`'s `weight` and `bias`.
@@ -198,7 +208,7 @@ pub fn conv_transpose1d(
     vb: VarBuilder,
 ) -> Result<ConvTranspose1d> {
     check(ConvTranspose1d::settings(&cfg), [in_channels, out_channels])?;
-    candle_nn::conv_transpose1d(in_channels, out_channels, kernel_size, cfg, vb)
+    candle_nn::conv_transpose1d(in_channels, out_channels, kernel_size, cfg, seeded(vb))
         .map(ConvTranspose1d)
 }
 
@@ -211,7 +221,7 @@ pub fn conv_transpose1d_no_bias(
     vb: VarBuilder,
 ) -> Result<ConvTranspose1d> {
     check(ConvTranspose1d::settings(&cfg), [in_channels, out_channels])?;
-    candle_nn::conv_transpose1d_no_bias(in_channels, out_channels, kernel_size, cfg, vb)
+    candle_nn::conv_transpose1d_no_bias(in_channels, out_channels, kernel_size, cfg, seeded(vb))
         .map(ConvTranspose1d)
 }
 
@@ -224,7 +234,7 @@ pub fn conv_transpose2d(
     vb: VarBuilder,
 ) -> Result<ConvTranspose2d> {
     check(ConvTranspose2d::settings(&cfg), [in_channels, out_channels])?;
-    candle_nn::conv_transpose2d(in_channels, out_channels, kernel_size, cfg, vb)
+    candle_nn::conv_transpose2d(in_channels, out_channels, kernel_size, cfg, seeded(vb))
         .map(ConvTranspose2d)
 }
 
@@ -237,6 +247,6 @@ pub fn conv_transpose2d_no_bias(
     vb: VarBuilder,
 ) -> Result<ConvTranspose2d> {
     check(ConvTranspose2d::settings(&cfg), [in_channels, out_channels])?;
-    candle_nn::conv_transpose2d_no_bias(in_channels, out_channels, kernel_size, cfg, vb)
+    candle_nn::conv_transpose2d_no_bias(in_channels, out_channels, kernel_size, cfg, seeded(vb))
         .map(ConvTranspose2d)
 }

@@ -3,20 +3,22 @@
 use candle_core::{Device, ModuleT, Result, Tensor};
 
 use crate::dispatch::{as_recorded, runs_kernels, widened};
+use crate::exec::holds_tensors;
 use crate::random;
 
 /// [`Generator::dropout`](random::Generator::dropout), with the default generator of `x`'s device.
-/// On Metal, the CPU's draws the mask.
+/// On Metal, the CPU's draws the mask. The masks that one thread draws on several devices are
+/// independent, even if those have one seed.
 ///
 /// # Errors
 /// If `p` is not in [0, 1], if `x` is not F32, F64, F16 or BF16.
 pub fn dropout(x: &Tensor, p: impl Into<f64>) -> Result<Tensor> {
     if runs_kernels(x.device().location()) {
-        return random::default_generator(x.device().location())?.dropout(x, p.into());
+        return random::mask_generator(x.device().location())?.dropout(x, p.into());
     }
     let wide = widened(&as_recorded(x))?;
     let ones = Tensor::ones(x.shape(), wide.dtype(), &Device::Cpu)?;
-    let factors = random::default_generator(&Device::Cpu)?.dropout(&ones, p.into())?;
+    let factors = random::mask_generator(Device::Cpu.location())?.dropout(&ones, p.into())?;
     (wide * factors.to_device(x.device())?)?.to_dtype(x.dtype())
 }
 
@@ -36,6 +38,8 @@ pub fn dropout(x: &Tensor, p: impl Into<f64>) -> Result<Tensor> {
 pub struct Dropout {
     p: f64,
 }
+
+holds_tensors!(Dropout {});
 
 impl Dropout {
     /// A layer that zeroes each element with probability `p`.

@@ -6,6 +6,7 @@ use candle_nn::VarBuilder;
 use super::Linear;
 use super::builders::offer::{Offer, asking};
 use crate::error::Error;
+use crate::exec::holds_tensors;
 use crate::ops::linear::Weight;
 
 /// Rows of a table, by U8, U32 or I64 indices of any shape.
@@ -34,7 +35,7 @@ impl Embedding {
 
     /// The table. A narrow one is widened, as by [`Linear::weight`].
     pub fn embeddings(&self) -> &Tensor {
-        self.table.wide().unwrap_or(self.table.outline())
+        super::linear::wide_or_deferred(&self.table)
     }
 
     /// A layer without a bias whose weight is this table. It shares the values, or the codes.
@@ -47,6 +48,8 @@ impl Embedding {
         self.hidden_size
     }
 }
+
+holds_tensors!(Embedding { table });
 
 impl Module for Embedding {
     fn forward(&self, indices: &Tensor) -> Result<Tensor> {
@@ -71,7 +74,7 @@ impl Module for Embedding {
 /// # Errors
 /// If `vb` cannot give it in this size.
 pub fn embedding(in_size: usize, out_size: usize, vb: VarBuilder) -> Result<Embedding> {
-    let stock = candle_nn::embedding(in_size, out_size, vb)?;
+    let stock = candle_nn::embedding(in_size, out_size, super::builders::seeded(vb))?;
     Ok(Embedding::new(stock.embeddings().clone(), out_size))
 }
 

@@ -4,6 +4,7 @@ use candle_core::{Module, Result, Tensor};
 use candle_nn::{Init, VarBuilder};
 
 use crate::error::Error;
+use crate::exec::holds_tensors;
 use crate::ops::channel_norm::{ChannelNorm, Sets};
 
 const OP: &str = "GroupNorm";
@@ -17,6 +18,8 @@ pub struct GroupNorm {
     groups: usize,
     eps: f64,
 }
+
+holds_tensors!(GroupNorm { weight, bias });
 
 impl GroupNorm {
     /// The weight and the bias have a value for each channel.

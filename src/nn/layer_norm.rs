@@ -4,6 +4,7 @@ use candle_core::{Module, Result, Tensor};
 use candle_nn::VarBuilder;
 pub use candle_nn::layer_norm::LayerNormConfig;
 
+use crate::exec::holds_tensors;
 use crate::ops::norm::Norm;
 
 /// Brings each row to a mean of zero and a variance of one, and then applies a weight and a bias.
@@ -13,6 +14,8 @@ pub struct LayerNorm {
     weight: Tensor,
     bias: Option<Tensor>,
 }
+
+holds_tensors!(LayerNorm { weight, bias });
 
 impl LayerNorm {
     /// `eps` is added to the variance.
@@ -79,6 +82,8 @@ impl Module for LayerNorm {
 pub struct RmsNorm {
     layer: LayerNorm,
 }
+
+holds_tensors!(RmsNorm { layer });
 
 impl RmsNorm {
     /// `eps` is added to the mean square.

@@ -6,8 +6,9 @@ use candle_core::{Module, Result, Tensor, TensorId};
 use candle_nn::VarBuilder;
 
 use super::builders::offer::{Offer, asking};
-use super::builders::{Change, claim_changes};
+use super::builders::{Change, claim_changes, seeded};
 use crate::dispatch::{Modes, Precision};
+use crate::exec::{HoldsTensors, visit_broadcast};
 use crate::fp8::Quantizer;
 use crate::ops::linear::{self as op, Adapter, Weight};
 
@@ -66,13 +67,13 @@ impl Linear {
     }
 
     /// The weight. A narrow one is widened by the first call, and then takes both its sizes. If that fails
-    /// the values are NaN, and [`try_weight`](Self::try_weight) says why. For a variable that is rounded in
+    /// the values are NaN, and this thread's next op fails with the error of [`try_weight`](Self::try_weight). For a variable that is rounded in
     /// each pass, this is the variable.
     ///
     /// With a [`Lora`](super::Lora) adapter it has only the shape, dtype and device: its values are NaN,
     /// and a gradient through it is an error.
     pub fn weight(&self) -> &Tensor {
-        self.weight.wide().unwrap_or(self.weight.outline())
+        wide_or_deferred(&self.weight)
     }
 
     /// As [`weight`](Self::weight), for a caller that can fail.
@@ -98,6 +99,32 @@ impl Linear {
             (None, Some(quantizer)) => op.apply(x, &quantizer.emulate(self.weight())?, self.bias()),
             (None, None) => self.weight.apply(op, x, self.bias()),
         }
+    }
+}
+
+/// For the methods that candle-nn gives no way to fail.
+pub(super) fn wide_or_deferred(weight: &Weight) -> &Tensor {
+    weight.wide().unwrap_or_else(|error| {
+        crate::runtime::defer(error);
+        weight.outline()
+    })
+}
+
+impl HoldsTensors for Linear {
+    fn visit_tensors(&mut self, visit: &mut dyn FnMut(&mut Tensor)) {
+        match (&mut self.adapter, &mut self.weight) {
+            (Some(adapter), Weight::Wide(stand_in)) => {
+                let Adapter {
+                    weight, down, up, ..
+                } = Arc::make_mut(adapter);
+                weight.visit_tensors(visit);
+                visit(down);
+                visit(up);
+                visit_broadcast(stand_in, visit);
+            }
+            (_, weight) => weight.visit_tensors(visit),
+        }
+        self.bias.visit_tensors(visit);
     }
 }
 
@@ -136,7 +163,7 @@ pub fn linear_no_bias(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<L
 /// # Errors
 /// If `vb` cannot give the tensors in these sizes.
 pub fn linear_b(in_dim: usize, out_dim: usize, bias: bool, vb: VarBuilder) -> Result<Linear> {
-    let (stock, answer) = asking(|| candle_nn::linear_b(in_dim, out_dim, bias, vb))?;
+    let (stock, answer) = asking(|| candle_nn::linear_b(in_dim, out_dim, bias, seeded(vb)))?;
     let given = stock.weight();
     let (weight, rounding) = match answer.for_weight(given) {
         Some(Offer::Narrow(narrow)) => (Weight::Narrow(narrow), None),

@@ -33,6 +33,7 @@ pub mod loss;
 pub mod moe;
 pub mod ops;
 pub mod optim;
+pub mod rnn;
 pub mod rotary_emb;
 pub(crate) mod statistics;
 
@@ -43,8 +44,8 @@ pub mod varlen_attention {
 
 pub use candle_nn::{
     Func, FuncT, GRU, GRUConfig, Init, LSTM, LSTMConfig, Module, ModuleT, RNN, Sequential,
-    VarBuilder, VarMap, encoding, func, func_t, gru, init, lstm, rnn, sampling, seq, sequential,
-    var_builder, var_map,
+    VarBuilder, VarMap, encoding, func, func_t, init, sampling, seq, sequential, var_builder,
+    var_map,
 };
 
 pub use crate::checkpoint::{Fp8Checkpoint, TrainingState};
@@ -73,6 +74,7 @@ pub use layer_norm::{
 };
 pub use linear::{Linear, linear, linear_b, linear_no_bias};
 pub use optim::{AdamW, Optimizer, ParamsAdamW, ParamsSGD, SGD};
+pub use rnn::{gru, lstm};
 
 /// For the few items through which a gradient cannot flow.
 fn refuse_gradients<'a>(

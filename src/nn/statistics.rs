@@ -11,6 +11,7 @@ use candle_nn::VarMap;
 use parking_lot::Mutex;
 
 use crate::error::{Error, Result};
+use crate::exec::HoldsTensors;
 use crate::ops::channel_norm::running;
 
 pub(super) const NAMES: [&str; 2] = ["running_mean", "running_var"];
@@ -73,18 +74,43 @@ impl Statistics {
             builder: this_thread(),
             trainer: None,
         };
-        let layer = Arc::new(Self {
+        let layer = Self {
             values: [Var::from_tensor(mean)?, Var::from_tensor(variance)?],
             masters: [master(mean)?, master(variance)?],
             weight: weight.map(Tensor::id),
             stray: Mutex::new(is_stray.then_some(stray)),
-        });
-        let mut all = LAYERS.lock();
+        };
+        Ok(layer.registered())
+    }
+
+    fn registered(self) -> Arc<Self> {
+        let (layer, mut all) = (Arc::new(self), LAYERS.lock());
         if all.len() == all.capacity() {
             all.retain(|layer| layer.strong_count() > 0);
         }
         all.push(Arc::downgrade(&layer));
-        Ok(layer)
+        layer
+    }
+
+    /// These statistics or, if `visit` moves them, new ones for the layer that now has `weight`.
+    pub(super) fn visited(
+        self: &Arc<Self>,
+        weight: Option<&Tensor>,
+        visit: &mut dyn FnMut(&mut Tensor),
+    ) -> Arc<Self> {
+        let mut parts = (self.values.clone(), self.masters.clone());
+        parts.visit_tensors(visit);
+        let (values, masters) = parts;
+        if values[0].id() == self.values[0].id() {
+            return self.clone();
+        }
+        let moved = Self {
+            values,
+            masters,
+            weight: weight.map(Tensor::id),
+            stray: Mutex::new(self.stray.lock().clone()),
+        };
+        moved.registered()
     }
 
     pub(super) fn note_training(&self) {

@@ -1,25 +1,35 @@
 //! Each device's default generator. They live on the host, so nothing here opens a GPU.
 
-use std::collections::BTreeMap;
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::cell::RefCell;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, LazyLock};
 
 use candle_core::DeviceLocation;
+use parking_lot::Mutex;
 
-use super::{Generator, State, philox};
+use super::generator::Cursor;
+use super::{Generator, State, philox, sharing};
 use crate::device::{self, IntoDevice};
 use crate::error::{Error, Result};
 use crate::platform;
-use crate::runtime::{refuse_in_capture, spoils_capture};
+use crate::runtime::{refuse_in_capture, seed_candle, spoils_capture};
 
-struct Defaults {
-    cpu: Generator,
-    /// Those of the GPUs that have been asked for so far.
-    gpus: BTreeMap<usize, Generator>,
-    gpu_seed: GpuSeed,
+thread_local!(static FORK: RefCell<Fork> = const { RefCell::new(Fork(None)) });
+
+/// Lends the default generators that this thread sees: those of its fork, or else the process's.
+pub(super) fn with<R>(body: impl FnOnce(&mut Snapshot) -> R) -> R {
+    static SHARED: LazyLock<Mutex<Snapshot>> = LazyLock::new(|| {
+        Mutex::new(Snapshot {
+            cpu: State::seeded(rand::random()),
+            gpus: BTreeMap::new(),
+            gpu_seed: GpuSeed::Unseeded(rand::random()),
+        })
+    });
+    body(&mut Fork::current().0.as_deref().unwrap_or(&SHARED).lock())
 }
 
 /// Where a GPU's generator starts.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) enum GpuSeed {
     /// Nobody has seeded all GPUs, so each gets its own seed from this entropy.
     Unseeded(u64),
@@ -35,56 +45,39 @@ impl GpuSeed {
     }
 }
 
-impl Defaults {
-    fn lock() -> MutexGuard<'static, Self> {
-        static DEFAULTS: LazyLock<Mutex<Defaults>> = LazyLock::new(|| {
-            Mutex::new(Defaults {
-                cpu: Generator::new(rand::random()),
-                gpus: BTreeMap::new(),
-                gpu_seed: GpuSeed::Unseeded(rand::random()),
-            })
-        });
-        DEFAULTS.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn gpu(&mut self, ordinal: usize) -> &mut Generator {
-        let fresh = || Generator::from_state(self.gpu_seed.start(ordinal));
-        self.gpus.entry(ordinal).or_insert_with(fresh)
-    }
-
-    /// Moves each GPU's generator to its entry in `states`, or else to the start of `seed`.
-    fn reset_gpus(&mut self, seed: GpuSeed, states: &BTreeMap<usize, State>) {
-        self.gpu_seed = seed;
-        for (&ordinal, generator) in &mut self.gpus {
-            generator.set_state(states.get(&ordinal).copied().unwrap_or(seed.start(ordinal)));
-        }
-    }
-}
-
 /// Seeds the default generator of every device: the CPU, and all GPUs whether open or not.
 ///
 /// They all start the same sequence, so a run gives the same draws wherever it runs. For draws that
-/// differ between ranks, see [`Generator::derive`]. Inside a graph capture it does nothing, and
-/// the capture fails with an error that names it.
+/// differ between ranks, see [`Generator::derive`]. It also seeds candle's own `Tensor::rand` on
+/// each GPU's [handle](crate::device()). Inside a graph capture it does nothing, and the capture
+/// fails with an error that names it.
 pub fn manual_seed(seed: u64) {
-    reseed(|defaults| {
-        defaults.cpu.set_state(State::seeded(seed));
-        defaults.reset_gpus(GpuSeed::Manual(seed), &BTreeMap::new());
+    reseed(None, seed, |all| {
+        all.cpu = State::seeded(seed);
+        all.seed_gpus(seed);
     });
 }
 
 pub(crate) fn seed_gpu(ordinal: usize, seed: u64) {
-    reseed(|defaults| defaults.gpu(ordinal).set_state(State::seeded(seed)));
+    reseed(Some(ordinal), seed, |all| {
+        all.gpus.insert(ordinal, State::seeded(seed));
+    });
 }
 
 pub(crate) fn seed_all_gpus(seed: u64) {
-    reseed(|defaults| defaults.reset_gpus(GpuSeed::Manual(seed), &BTreeMap::new()));
+    reseed(None, seed, |all| all.seed_gpus(seed));
 }
 
-/// A replay would draw on from the last one, where the eager step would start again.
-fn reseed(change: impl FnOnce(&mut Defaults)) {
-    if !spoils_capture("manual_seed") {
-        change(&mut Defaults::lock());
+fn reseed(only_gpu: Option<usize>, seed: u64, change: impl FnOnce(&mut Snapshot)) {
+    // A replay would draw on from the last one, where the eager step would start again.
+    if spoils_capture("manual_seed") {
+        return;
+    }
+    with(change);
+    sharing::forget_masks();
+    // candle's generator could not be put back after a fork.
+    if Fork::current().0.is_none() {
+        seed_candle(only_gpu, seed);
     }
 }
 
@@ -96,17 +89,22 @@ fn reseed(change: impl FnOnce(&mut Defaults)) {
 /// # Errors
 /// If `spec` is neither the CPU nor a GPU that can be used.
 pub fn default_generator(spec: impl IntoDevice) -> Result<Generator> {
-    match device::locate(spec)? {
-        DeviceLocation::Cpu => Ok(Defaults::lock().cpu.share()),
-        DeviceLocation::Cuda { gpu_id } => {
-            platform::gpu_availability(gpu_id)?;
-            Ok(Defaults::lock().gpu(gpu_id).share())
+    // Graphs and recomputed blocks know a generator by the address of its cursor.
+    static CURSORS: LazyLock<Mutex<HashMap<DeviceLocation, Arc<Cursor>>>> =
+        LazyLock::new(Mutex::default);
+    let location = device::locate(spec)?;
+    match location {
+        DeviceLocation::Cpu => {}
+        DeviceLocation::Cuda { gpu_id } => platform::gpu_availability(gpu_id)?,
+        DeviceLocation::Metal { .. } => {
+            let reason = "draws run on the CPU and on CUDA, not on Metal";
+            return Err(Error::unsupported("random::default_generator", reason));
         }
-        DeviceLocation::Metal { .. } => Err(Error::unsupported(
-            "random::default_generator",
-            "draws run on the CPU and on CUDA, not on Metal",
-        )),
     }
+    let new = || Arc::new(Cursor::Default(location));
+    Ok(Generator::at(
+        CURSORS.lock().entry(location).or_insert_with(new).clone(),
+    ))
 }
 
 /// The seed of a device's default generator: the last one given, or the one that was chosen.
@@ -132,14 +130,17 @@ pub fn state(spec: impl IntoDevice) -> Result<State> {
 /// As [`default_generator`], or inside a graph capture.
 pub fn set_state(spec: impl IntoDevice, state: State) -> Result<()> {
     refuse_in_capture("random::set_state")?;
-    default_generator(spec)?.set_state(state);
+    let location = device::locate(spec)?;
+    default_generator(location)?.set_state(state);
+    sharing::forget_masks_unless_rewound(location, state.0.seed);
     Ok(())
 }
 
-/// Runs `body`, then puts every device's default generator back as it was, also after an error or
-/// a panic.
+/// Runs `body` with copies of the default generators, so that its draws and seeds leave the run as
+/// it was, also after an error or a panic.
 ///
-/// All threads share those generators, so this also undoes what others drew meanwhile.
+/// The copies are this thread's, and other threads draw on undisturbed. To take them to a thread
+/// that `body` starts, use [`Scopes`](crate::Scopes).
 ///
 /// ```
 /// use candle_accelerator::candle_core::{DType, Device};
@@ -158,45 +159,58 @@ pub fn set_state(spec: impl IntoDevice, state: State) -> Result<()> {
 /// That of `body`, or inside a graph capture.
 pub fn fork_rng<T>(body: impl FnOnce() -> candle_core::Result<T>) -> candle_core::Result<T> {
     refuse_in_capture("random::fork_rng")?;
-    let _restore = RestoreOnDrop(Snapshot::take());
+    let fork = Fork(Some(Arc::new(Mutex::new(Snapshot::take()))));
+    let _scopes = (fork.enter(), sharing::keep_masks());
     body()
 }
 
-struct RestoreOnDrop(Snapshot);
+/// The default generators of a [`fork_rng`], or `None` for the process's.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Fork(Option<Arc<Mutex<Snapshot>>>);
 
-impl Drop for RestoreOnDrop {
-    fn drop(&mut self) {
-        self.0.restore();
+impl Fork {
+    pub(crate) fn current() -> Self {
+        // A destructor may draw while its thread ends.
+        FORK.try_with(|fork| fork.borrow().clone())
+            .unwrap_or_default()
+    }
+
+    /// Makes them this thread's while the result lives.
+    pub(crate) fn enter(self) -> impl Sized {
+        struct Outer(Fork);
+
+        impl Drop for Outer {
+            fn drop(&mut self) {
+                let _ = FORK.try_with(|fork| fork.replace(std::mem::take(&mut self.0)));
+            }
+        }
+
+        Outer(FORK.try_with(|fork| fork.replace(self)).unwrap_or_default())
     }
 }
 
 /// Where all default generators are.
+#[derive(Clone, Debug)]
 pub(crate) struct Snapshot {
     pub cpu: State,
+    /// Those that have been used. The others start from `gpu_seed`.
     pub gpus: BTreeMap<usize, State>,
     pub gpu_seed: GpuSeed,
 }
 
 impl Snapshot {
     pub(crate) fn take() -> Self {
-        let defaults = Defaults::lock();
-        let gpus = defaults.gpus.iter();
-        Self {
-            cpu: defaults.cpu.state(),
-            gpus: gpus
-                .map(|(&ordinal, generator)| (ordinal, generator.state()))
-                .collect(),
-            gpu_seed: defaults.gpu_seed,
-        }
+        with(|all| all.clone())
     }
 
     pub(crate) fn restore(&self) {
-        let mut defaults = Defaults::lock();
-        defaults.cpu.set_state(self.cpu);
-        for &ordinal in self.gpus.keys() {
-            defaults.gpu(ordinal);
-        }
-        defaults.reset_gpus(self.gpu_seed, &self.gpus);
+        with(|all| all.clone_from(self));
+        sharing::forget_masks();
+    }
+
+    fn seed_gpus(&mut self, seed: u64) {
+        self.gpu_seed = GpuSeed::Manual(seed);
+        self.gpus.clear();
     }
 
     /// That of the generator which serves a device. On Metal that is the CPU's.
@@ -205,7 +219,7 @@ impl Snapshot {
             DeviceLocation::Cuda { gpu_id } => self
                 .gpus
                 .entry(gpu_id)
-                .or_insert(self.gpu_seed.start(gpu_id)),
+                .or_insert_with(|| self.gpu_seed.start(gpu_id)),
             _ => &mut self.cpu,
         }
     }

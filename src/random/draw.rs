@@ -9,7 +9,7 @@ use super::distribution::{
     with_integer, with_mask,
 };
 use super::math::Sample;
-use super::{Generator, dropout, multinomial};
+use super::{Generator, bernoulli_each, dropout, multinomial, undoing_draws_on_error};
 use crate::dispatch::tensor_from;
 use crate::dispatch::with_float;
 
@@ -143,15 +143,14 @@ impl Generator {
 
     /// A one or a zero for each probability, in its dtype and on its device.
     ///
-    /// The host never reads the probabilities, so it cannot refuse any: one above 1 gives a one,
-    /// and one that is negative or NaN a zero.
-    ///
     /// # Errors
-    /// As [`rand`](Self::rand).
+    /// As [`rand`](Self::rand), or on the CPU if a probability is not in [0, 1]. A GPU cannot say
+    /// so without making the host wait, and gives NaN there.
     pub fn bernoulli_each(&mut self, probabilities: &Tensor) -> Result<Tensor> {
         let (shape, device) = (probabilities.shape(), probabilities.device());
-        let working = working_dtype("bernoulli_each", probabilities.dtype())?;
-        below(&self.rand(shape, working, device)?, probabilities)
+        undoing_draws_on_error(|| {
+            bernoulli_each::sample(probabilities, |dtype| self.rand(shape, dtype, device))
+        })
     }
 
     /// The integers below `n`, in a random order.
@@ -182,7 +181,7 @@ impl Generator {
         samples: usize,
         replacement: bool,
     ) -> Result<Tensor> {
-        multinomial::sample(weights, samples, replacement, self)
+        undoing_draws_on_error(|| multinomial::sample(weights, samples, replacement, self))
     }
 
     /// Zeroes each element with probability `p`, and multiplies the rest by `1 / (1 - p)`.
@@ -221,16 +220,4 @@ impl Generator {
 /// The dtype in which values of a float dtype are computed.
 pub(super) fn working_dtype(op: &'static str, dtype: DType) -> Result<DType> {
     with_float!(dtype, op, T => Ok(<<T as Sample>::Real as WithDType>::DTYPE))
-}
-
-/// One where a unit lies below its probability and zero elsewhere, in the probabilities' dtype.
-pub(super) fn below(units: &Tensor, probabilities: &Tensor) -> Result<Tensor> {
-    let dtype = probabilities.dtype();
-    if units.elem_count() == 0 {
-        // candle's kernels fail on empty tensors, and any empty draw is the answer.
-        return Generator::new(0).rand(units.shape(), dtype, units.device());
-    }
-    units
-        .lt(&probabilities.detach().to_dtype(units.dtype())?)?
-        .to_dtype(dtype)
 }

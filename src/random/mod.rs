@@ -17,24 +17,29 @@
 //! # Ok::<(), accel::Error>(())
 //! ```
 //!
-//! candle's own `Tensor::rand`, `VarBuilder::from_varmap` and `Dropout` never reach these
-//! generators. Use their counterparts in [`nn`](crate::nn).
+//! candle's own `Tensor::rand`, and candle-nn's layers and `Dropout`, do not use these generators,
+//! and cannot be seeded on the CPU. Use their counterparts in [`nn`](crate::nn).
 
+mod bernoulli_each;
 mod defaults;
 mod distribution;
 mod draw;
 mod dropout;
 mod generator;
+mod journal;
 mod math;
 mod multinomial;
 pub(crate) mod philox;
+mod sharing;
 mod state;
 mod tokens;
 mod torch;
 
-pub(crate) use defaults::{GpuSeed, Snapshot, seed_all_gpus, seed_gpu};
+pub(crate) use defaults::{Fork, GpuSeed, Snapshot, seed_all_gpus, seed_gpu};
 pub use defaults::{default_generator, fork_rng, initial_seed, manual_seed, set_state, state};
 pub use generator::Generator;
+pub(crate) use journal::undoing_draws_on_error;
+pub(crate) use sharing::{draw_jointly, mask_generator};
 pub use state::State;
 pub use tokens::TokenSampler;
 pub use torch::TorchGenerator;

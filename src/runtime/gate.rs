@@ -1,7 +1,7 @@
 //! Keeps calls that a graph cannot hold away from a capture.
 //!
 //! This is a reader-writer lock per GPU, with the capture as the writer. It is not `RwLock`
-//! because passes nest, and a nested read of that deadlocks once a writer waits.
+//! because readers nest, and a nested read of that deadlocks once a writer waits.
 
 use std::cell::Cell;
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
@@ -26,7 +26,7 @@ struct Gate {
 #[derive(Default)]
 struct State {
     capturing: bool,
-    passes: usize,
+    readers: usize,
 }
 
 impl Gate {
@@ -67,34 +67,35 @@ pub(crate) fn spoils_capture(op: &'static str) -> bool {
 }
 
 /// As [`refuse_in_capture`], and also waits for another thread's capture on this GPU. None starts
-/// while the pass lives.
-pub(crate) fn outside_capture(op: &'static str, ordinal: usize) -> Result<Pass> {
+/// while the result lives.
+pub(crate) fn outside_capture(op: &'static str, ordinal: usize) -> Result<NoCapture> {
     refuse_in_capture(op)?;
     platform::ensure_not_forked()?;
     let gate = Gate::of(ordinal)?;
-    gate.lock_unless(|state| state.capturing).passes += 1;
-    Ok(Pass(gate))
+    gate.lock_unless(|state| state.capturing).readers += 1;
+    Ok(NoCapture(gate))
 }
 
+/// Holds captures off one GPU.
 #[must_use]
-pub(crate) struct Pass(&'static Gate);
+pub(crate) struct NoCapture(&'static Gate);
 
-impl Drop for Pass {
+impl Drop for NoCapture {
     fn drop(&mut self) {
-        self.0.release(|state| state.passes -= 1);
+        self.0.release(|state| state.readers -= 1);
     }
 }
 
 /// Marks this thread as capturing on one GPU.
 #[must_use]
-pub(super) struct Closed(&'static Gate);
+pub(super) struct Capturing(&'static Gate);
 
 #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
-impl Closed {
+impl Capturing {
     pub(super) fn new(op: &'static str, ordinal: usize) -> Result<Self> {
         refuse_in_capture(op)?;
         let gate = Gate::of(ordinal)?;
-        gate.lock_unless(|state| state.capturing || state.passes > 0)
+        gate.lock_unless(|state| state.capturing || state.readers > 0)
             .capturing = true;
         CAPTURING.set(true);
         REFUSED.set(None);
@@ -109,7 +110,7 @@ impl Closed {
     }
 }
 
-impl Drop for Closed {
+impl Drop for Capturing {
     fn drop(&mut self) {
         CAPTURING.set(false);
         self.0.release(|state| state.capturing = false);

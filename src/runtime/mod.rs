@@ -8,6 +8,7 @@ mod cuda;
 #[cfg(not(feature = "cuda"))]
 #[path = "no_cuda.rs"]
 mod cuda;
+mod deferred;
 mod finding;
 mod gate;
 mod per_gpu;
@@ -16,6 +17,7 @@ mod stats;
 mod tape;
 
 pub(crate) use cuda::*;
+pub(crate) use deferred::{defer, report_deferred};
 pub(crate) use finding::Finding;
 pub(crate) use gate::{is_capturing, outside_capture, refuse_in_capture, spoils_capture};
 pub(crate) use per_gpu::PerGpu;

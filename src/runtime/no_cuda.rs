@@ -13,6 +13,8 @@ pub(crate) fn registered(_ordinal: usize) -> Option<&'static Device> {
     None
 }
 
+pub(crate) fn seed_candle(_ordinal: Option<usize>, _seed: u64) {}
+
 pub(crate) enum Gpu {}
 
 impl Gpu {

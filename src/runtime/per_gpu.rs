@@ -4,7 +4,7 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 
 use crate::error::{Error, Result};
 
-const MAX_GPUS: usize = 256;
+pub(super) const MAX_GPUS: usize = 256;
 
 /// One lazily made value per ordinal, for a `static`. Reading takes no lock.
 pub(crate) struct PerGpu<T> {

@@ -45,7 +45,7 @@ pub fn full<V: WithDType>(value: V, shape: impl Into<Shape>) -> Result<Tensor> {
 /// [default generator](random::default_generator). One seed gives the same bits on every device.
 ///
 /// # Errors
-/// As [`zeros`], and unless `dtype` is F32, F64, F16 or BF16.
+/// As [`zeros`], on Metal, and unless `dtype` is F32, F64, F16 or BF16.
 pub fn rand(shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
     let shape = shape.into();
     match current_device() {
@@ -84,9 +84,11 @@ pub fn arange<T: WithDType>(start: T, end: T) -> Result<Tensor> {
         let reason = format!("the bounds must be finite, but are {start} and {end}");
         return Err(Error::argument("arange", reason).into());
     }
-    let shape = Shape::from(span.ceil() as usize);
+    let (origin, whole) = (to_f64(start), span.floor());
+    // The span of 0.1 to 1.1 in F32 is just over 1, but 0.1 + 1 rounds to the end.
+    let has_partial_step = span > whole && to_f64(T::from_f64(origin + whole)) < to_f64(end);
+    let shape = Shape::from((whole + f64::from(has_partial_step)) as usize);
     let len = checked_len(&shape, T::DTYPE)?;
-    let origin = to_f64(start);
     let values = simd::collect(len, 1, |first, sink| {
         sink.generate(sink.remaining(), |index| match T::DTYPE {
             DType::I64 => start + T::from_f64((first + index) as f64),

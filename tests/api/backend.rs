@@ -241,3 +241,32 @@ fn seeding_gpus_is_silent_without_any() {
             Ok(())
         });
 }
+
+#[test]
+fn arange_stays_below_its_end_after_rounding() -> Result<()> {
+    assert_eq!(accel::arange(0.1f32, 1.1)?.to_vec1::<f32>()?, [0.1]);
+    assert_eq!(accel::arange(0.1f32, 1.2)?.to_vec1::<f32>()?, [0.1, 1.1]);
+    assert_eq!(accel::arange(0.1f32, -0.1)?.dims(), [0]);
+    Ok(())
+}
+
+#[cfg(feature = "cuda")]
+#[test]
+fn a_16_bit_product_leaves_candles_math_mode_as_it_was() {
+    use candle_core::cuda::cudarc::cublas::sys::{cublasGetMathMode, cublasMath_t};
+
+    Process::with_gpus(1).run(|| {
+        let gpu = accel::device(0)?;
+        let x = candle_core::Tensor::ones((64, 64), DType::BF16, &gpu)?;
+        let y = x.apply(&accel::nn::Linear::new(x.clone(), None))?;
+        assert_eq!(values(&y), [64.0; 4096]);
+        let (blas, mut mode) = (
+            gpu.as_cuda_device()?.cublas_handle(),
+            cublasMath_t::CUBLAS_PEDANTIC_MATH,
+        );
+        // SAFETY: the handle is live, and the result is a live local.
+        unsafe { cublasGetMathMode(*blas.handle(), &mut mode) }.result()?;
+        assert_eq!(mode, cublasMath_t::CUBLAS_DEFAULT_MATH);
+        Ok(())
+    });
+}

@@ -227,3 +227,19 @@ fn detection_reads_the_real_environment() {
             Ok(())
         });
 }
+
+#[test]
+#[cfg_attr(not(feature = "cuda"), ignore = "needs CUDA")]
+fn typed_tensors_follow_a_scopes_stock_handle() {
+    Process::with_gpus(1).run(|| {
+        let stock = Device::new_cuda(0)?;
+        let _scope = accel::set_device(&stock)?;
+        let typed = cuda::FloatTensor::ones(99)?;
+        assert!(typed.device().same_device(&stock));
+        assert_eq!(
+            values(&typed.add(&accel::ones(99, DType::F32)?)?),
+            [2.0; 99]
+        );
+        Ok(())
+    });
+}

@@ -2,6 +2,9 @@
 
 use std::collections::HashMap;
 
+use candle_accelerator::fp8::{Format, Quantizer, Scaling};
+use candle_accelerator::nn::{self, Module, ModuleT, Optimizer, VarMap};
+use candle_accelerator::random::Generator;
 use candle_accelerator::{self as accel, Prefetch, SupportsDeviceTransfer, cuda};
 use candle_core::{DType, Device, Tensor, Var};
 
@@ -15,6 +18,9 @@ on_each_device!(
     the_source_may_change_at_once,
     gradients_flow_back_to_the_host,
     prefetching_keeps_order_and_errors,
+    a_model_moves_with_its_variables_and_learns,
+    narrow_and_adapted_layers_move,
+    empty_tensors_move,
 );
 
 fn on(device: &Device, tensor: &Tensor, non_blocking: bool) -> Result<Tensor> {
@@ -198,4 +204,106 @@ fn pinned_memory_is_bounded() {
         assert!((1..=64 << 20).contains(&sim::count("pinned_bytes_allocated")));
         Ok(())
     });
+}
+
+fn empty_tensors_move(device: &Device) -> Result<()> {
+    for (dims, non_blocking) in [([5, 0], true), ([0, 5], true), ([5, 0], false)] {
+        let empty = Var::zeros(&dims, DType::F32, &CPU)?;
+        for source in [empty.as_tensor(), &empty.detach()] {
+            assert_same(
+                &on(&CPU, &on(device, source, non_blocking)?, false)?,
+                source,
+            );
+        }
+    }
+    Ok(())
+}
+
+fn a_model_moves_with_its_variables_and_learns(device: &Device) -> Result<()> {
+    let train = |device: &Device| -> Result<_> {
+        let variables = VarMap::new();
+        let vb = nn::var_builder_with(Generator::new(1), &variables, DType::F32, &CPU);
+        let table = nn::embedding(5, 4, vb.pp("table"))?;
+        let norms = (
+            nn::layer_norm(4, 1e-5, vb.pp("ln"))?,
+            nn::batch_norm(3, 1e-5, vb.pp("bn"))?,
+        );
+        let conv = nn::conv1d_no_bias(3, 3, 1, Default::default(), vb.pp("conv"))?;
+        let mut all = ((table.tied_head(), table, conv, norms), variables);
+        all.transfer(device, true)?;
+
+        let ((head, table, conv, (layer_norm, batch_norm)), variables) = all;
+        assert!(head.weight().is_variable() && head.weight().id() == table.embeddings().id());
+        let mut optimiser = nn::SGD::new(variables.all_vars(), 0.1)?;
+        let tokens = Tensor::new(&[[0u32, 1, 2], [4, 3, 2]], device)?;
+        for _ in 0..3 {
+            let hidden = batch_norm.forward_t(&tokens.apply(&table)?.apply(&conv)?, true)?;
+            optimiser
+                .backward_step(&hidden.apply(&layer_norm)?.apply(&head)?.sqr()?.mean_all()?)?;
+        }
+        Ok(nn::optim::sorted_vars(&variables))
+    };
+    for (got, expected) in train(device)?.iter().zip(train(&CPU)?) {
+        assert!(got.device().same_device(device));
+        assert_close(got, &expected, 1e-4);
+    }
+    Ok(())
+}
+
+fn narrow_and_adapted_layers_move(device: &Device) -> Result<()> {
+    let x = Generator::new(1).randn((32, 32), DType::F32, &CPU)?;
+    let quantizer = Quantizer::new(Format::E4M3).scaling(Scaling::Row);
+    let stored =
+        nn::VarBuilder::from_tensors([("up.weight".into(), x.clone())].into(), DType::F32, &CPU);
+    let vb = nn::quantize_weights(stored, quantizer, |_| true);
+    let (lora, build) = (nn::Lora::new(2, 4.0, ["up"]), |vb: nn::VarBuilder| {
+        nn::linear_no_bias(32, 32, vb.pp("up"))
+    });
+    let layers = [build(vb.clone())?, lora.attach(vb, build)?];
+    let mut all = (
+        layers.clone(),
+        lora.variables().clone(),
+        quantizer.quantize(&x)?,
+    );
+    all.transfer(device, false)?;
+    for (moved, layer) in all.0.iter().zip(layers) {
+        assert_close(
+            &moved.forward(&x.to_device(device)?)?,
+            &layer.forward(&x)?,
+            1e-3,
+        );
+        assert!(moved.weight().device().same_device(device));
+    }
+    let gradients = all.0[1]
+        .forward(&x.to_device(device)?)?
+        .sum_all()?
+        .backward()?;
+    assert!(nn::optim::missing_gradients(lora.variables(), &gradients).is_empty());
+    assert!(all.2.codes().device().same_device(device));
+    assert_same(&all.2.dequantize(DType::F32)?, &quantizer.emulate(&x)?);
+    Ok(())
+}
+
+#[test]
+#[cfg_attr(not(feature = "cuda"), ignore = "needs CUDA")]
+fn training_with_a_stale_copy_of_a_variable_is_an_error() -> Result<()> {
+    let Some([first, second]) = gpus() else {
+        return Ok(());
+    };
+    for (from, to) in [(&CPU, &first), (&first, &CPU), (&first, &second)] {
+        let weight = Var::ones((1, 2), DType::F32, from)?;
+        let mut layer = nn::Linear::new(weight.as_tensor().clone(), None);
+        layer.transfer(to, false)?;
+        let loss = || {
+            layer
+                .forward(&Tensor::ones((1, 2), DType::F32, to)?)?
+                .sum_all()
+        };
+        let mut optimiser = nn::SGD::new(vec![weight], 0.1)?;
+        // Gradients may add up over several passes, as long as the copy is true.
+        loss()?.backward()?;
+        optimiser.backward_step(&loss()?)?;
+        assert_fails(loss()?.backward(), &["transfer", "old copy", "VarMap"]);
+    }
+    Ok(())
 }

@@ -66,6 +66,8 @@ pub(crate) struct Strides {
     stride: [usize; MAX_RANK],
 }
 
+const _: () = assert!(size_of::<Strides>() == 264);
+
 // SAFETY: it is `repr(C)` and plain data.
 unsafe impl DeviceRepr for Strides {}
 

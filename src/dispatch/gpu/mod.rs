@@ -39,6 +39,7 @@ pub(crate) fn with_addresses<'a, R>(
     runtime::report_fault(runtime::ordinal(device))?;
     let handles = tensors
         .into_iter()
+        .inspect(|x| runtime::must_repeat((x.dims(), x.stride(), x.layout().start_offset())))
         .filter_map(|tensor| tensor.device().as_cuda_device().ok());
     runtime::ordered(device, handles, work)
 }

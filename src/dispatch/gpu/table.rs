@@ -37,6 +37,8 @@ pub(crate) struct Table {
     size: usize,
 }
 
+const _: () = assert!(size_of::<Table>() == 3848);
+
 // SAFETY: it is `repr(C)` and plain data.
 unsafe impl DeviceRepr for Table {}
 

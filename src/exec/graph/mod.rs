@@ -2,23 +2,28 @@
 
 #[cfg(feature = "cuda")]
 mod cuda;
+mod gradients;
 
-use candle_core::{DType, Device, Shape, Tensor};
+use candle_core::{DType, Device, Shape, Storage, Tensor, Var};
 
-use super::transfer::{detached_copy, moved};
+use super::transfer::{copied_storage, detached_copy, moved};
 use crate::device::{IntoDevice, device, with_device};
-use crate::dispatch::{Modes, on_device};
+use crate::dispatch::{Modes, on_device, tensor_from};
 use crate::error::{Error, Result};
-use crate::runtime::refuse_in_capture;
+use crate::random::undoing_draws_on_error;
+use crate::runtime::{is_capturing, refuse_in_capture};
+
+pub(crate) use gradients::GradientUse;
 
 const OP: &str = "Graph::run";
 
 /// A step that a GPU records once and then replays in one launch.
 ///
 /// A small model spends most of its time launching kernels. A graph removes that cost. Each
-/// [`run`](Self::run) has the effect of exactly one call of the closure: the first calls it, as a
-/// warm-up, the second captures and launches it, and later ones only replay. On the CPU, and on a
-/// GPU without memory pools, every run calls the closure.
+/// [`run`](Self::run) has the effect on tensors and generators of exactly one call of the closure:
+/// the first calls it, as a warm-up, the second captures and launches it, and later ones only replay.
+/// Every run calls the closure on the CPU, on a GPU without memory pools, and with a driver older
+/// than CUDA 12.4.
 ///
 /// ```
 /// use candle_accelerator::candle_core::{DType, Tensor, Var};
@@ -50,7 +55,12 @@ pub struct Graph<S, F> {
     // First, so that the graph goes before the memory that it uses.
     runner: Box<dyn Runner>,
     device: Device,
-    signature: Option<Vec<(DType, Shape)>>,
+    signature: Option<Signature>,
+    /// As the closure last gave them.
+    outputs: Vec<Output>,
+    /// What the outputs that refuse a backward pass depend on.
+    anchor: Option<Var>,
+    damage: Damage,
     /// `None` until the first run, if no scope was open around `capture`.
     modes: Option<Modes>,
     state: S,
@@ -67,9 +77,10 @@ impl<S, F: FnMut(&mut S, &[Tensor]) -> candle_core::Result<Vec<Tensor>>> Graph<S
     /// are open now or, if there are none, those around the first run.
     ///
     /// Draws from our generators are fresh in each replay, and [`AdamW`](crate::nn::AdamW) counts
-    /// its steps and follows its learning rate. Everything else that the host computes is frozen
-    /// by the capture: numbers, branches and shapes. So candle's own `AdamW` and a growing KV cache
-    /// replay wrongly. The step may upload only constants of up to 4 KiB; all else is an input.
+    /// its steps and follows its learning rate. A replay cannot repeat what the host computes. So
+    /// the second run captures `step` twice, and refuses it if the two differ, as with candle's own
+    /// `AdamW` or a growing KV cache. A number or a branch that changes only later must come from
+    /// the inputs. The step may upload only constants of up to 4 KiB.
     ///
     /// # Safety
     /// On a GPU a replay uses the addresses that the capture saw. You must ensure that:
@@ -100,36 +111,89 @@ impl<S, F: FnMut(&mut S, &[Tensor]) -> candle_core::Result<Vec<Tensor>>> Graph<S
             runner,
             device,
             signature: None,
+            outputs: Vec::new(),
+            anchor: None,
+            damage: None,
             modes: Some(Modes::current()).filter(|&modes| modes != Modes::PLAIN),
             state,
             step,
         })
     }
 
-    /// Takes one step. The inputs may be on any device. The outputs are the caller's to keep.
-    /// Gradients pass through neither.
+    /// Takes one step. The inputs may be on any device, and the step gets copies of them. The
+    /// outputs are the caller's to keep.
+    ///
+    /// No gradient passes through a graph: a backward pass from an output is an error if the output
+    /// depends on a variable, or an input does. A step that hands its gradients to one of this
+    /// crate's optimisers has used them, and gives plain values.
     ///
     /// # Errors
-    /// If the inputs differ in number, shape or dtype from those of the first run, if the closure
-    /// fails, or if it makes a call that cannot be captured. A failed capture does no work on the
-    /// GPU and leaves it usable, and the next run starts again with a warm-up.
+    /// If the inputs differ in number, shape or dtype from those of the first run, if memory runs
+    /// out, or if the closure fails or cannot be captured. The run has then taken no step of our
+    /// optimisers and no draw, or else its error says what was done, and every later run is refused.
     pub fn run(&mut self, inputs: &[&Tensor]) -> candle_core::Result<Vec<Tensor>> {
         refuse_in_capture(OP)?;
+        if let Some(damage) = self.damage {
+            Err(Error::argument(
+                OP,
+                format!("an earlier run failed: {damage}"),
+            ))?;
+        }
         let given = signature(inputs.iter().copied());
         if let Some(first) = &self.signature {
             expect_signature("inputs", first, &given)?;
         }
+        // Once the step is taken, nothing more is allocated.
+        let anchor = match self.anchor.take() {
+            Some(anchor) => anchor,
+            None => Var::zeros((), DType::F32, &self.device)?,
+        };
+        let anchor = self.anchor.insert(anchor);
+        let modes = self.modes.unwrap_or_else(Modes::current);
+        let has_tracked_input = modes.records && inputs.iter().any(|input| input.track_op());
         let on_device = |input: &&Tensor| moved(&input.detach(), &self.device);
         let inputs: Vec<_> = inputs.iter().map(on_device).collect::<Result<_>>()?;
-        let modes = self.modes.unwrap_or_else(Modes::current);
+
+        let mut failed_midway = None;
         let mut step = |inputs: &[Tensor]| {
             let _scope = modes.enter();
-            let outputs = with_device(&self.device, || (self.step)(&mut self.state, inputs))?;
+            let call = || with_device(&self.device, || (self.step)(&mut self.state, inputs));
+            let (outputs, used) = undoing_draws_on_error(|| match GradientUse::during(call) {
+                // Its draws stay too, as those of the step that was taken.
+                (Err(error), GradientUse::Applied) if !is_capturing() => {
+                    failed_midway = Some(FAILED_MIDWAY);
+                    Ok((Err(error), GradientUse::Applied))
+                }
+                (outputs, used) => outputs.map(|outputs| (Ok(outputs), used)),
+            })?;
+            let outputs = outputs?;
+            let describe = |output: &Tensor| Output {
+                shape: output.shape().clone(),
+                takes_gradient: output.dtype().is_float()
+                    && output.device().same_device(&self.device),
+                is_tracked: modes.records && output.track_op() && used == GradientUse::None,
+            };
+            self.outputs = outputs.iter().map(describe).collect();
             Ok(outputs.iter().map(Tensor::detach).collect())
         };
-        let outputs = self.runner.run(&inputs, &mut step)?;
+        let values = self.runner.run(&inputs, &mut step, &mut self.damage);
+        self.damage = self.damage.or(failed_midway);
+        let values =
+            values.map_err(
+                |error| match (candle_core::Error::from(error), self.damage) {
+                    (error, Some(damage)) => error.context(format!("{OP}: {damage}")),
+                    (error, None) => error,
+                },
+            )?;
         (self.signature, self.modes) = (Some(given), Some(modes));
-        Ok(outputs)
+
+        let tensor = |(values, output): (Storage, &Output)| match output.takes_gradient
+            && (output.is_tracked || has_tracked_input)
+        {
+            true => Ok(gradients::refusing(values, &output.shape, anchor)?),
+            false => Ok(tensor_from(values, &output.shape)),
+        };
+        values.into_iter().zip(&self.outputs).map(tensor).collect()
     }
 }
 
@@ -155,7 +219,15 @@ impl<S, F> Graph<S, F> {
     }
 }
 
-fn signature<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Vec<(DType, Shape)> {
+struct Output {
+    shape: Shape,
+    takes_gradient: bool,
+    is_tracked: bool,
+}
+
+type Signature = Vec<(DType, Shape)>;
+
+fn signature<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Signature {
     tensors
         .into_iter()
         .map(|tensor| (tensor.dtype(), tensor.shape().clone()))
@@ -172,8 +244,16 @@ fn expect_signature(what: &str, first: &[(DType, Shape)], now: &[(DType, Shape)]
 
 type Step<'a> = &'a mut dyn FnMut(&[Tensor]) -> Result<Vec<Tensor>>;
 
+/// What a run that failed has done, if that cannot be undone. The graph then refuses to run.
+type Damage = Option<&'static str>;
+
+const OUTPUTS_LOST: &str = "the step was taken, but its outputs were lost; take the state with `into_state`, and make a new graph";
+
+const FAILED_MIDWAY: &str = "the closure failed after it had applied gradients; take the state with `into_state`, and make a new graph";
+
 trait Runner {
-    fn run(&mut self, inputs: &[Tensor], step: Step) -> Result<Vec<Tensor>>;
+    /// Gives the outputs' values in new memory, so that none aliases a variable or a buffer.
+    fn run(&mut self, inputs: &[Tensor], step: Step, damage: &mut Damage) -> Result<Vec<Storage>>;
 
     fn is_captured(&self) -> bool {
         false
@@ -183,12 +263,17 @@ trait Runner {
 struct Eager;
 
 impl Runner for Eager {
-    fn run(&mut self, inputs: &[Tensor], step: Step) -> Result<Vec<Tensor>> {
-        copies(&step(inputs)?)
+    fn run(&mut self, inputs: &[Tensor], step: Step, damage: &mut Damage) -> Result<Vec<Storage>> {
+        handed_over(&step(&copies(inputs)?)?, damage)
     }
 }
 
-/// Outputs are copied in every run, so that none aliases a variable or a buffer.
 fn copies(tensors: &[Tensor]) -> Result<Vec<Tensor>> {
     tensors.iter().map(detached_copy).collect()
+}
+
+/// Copies of the outputs of a step that has been taken.
+fn handed_over(outputs: &[Tensor], damage: &mut Damage) -> Result<Vec<Storage>> {
+    let values: Result<_> = outputs.iter().map(copied_storage).collect();
+    values.inspect_err(|_| *damage = Some(OUTPUTS_LOST))
 }

@@ -60,7 +60,7 @@ pub(super) fn to_host<T: Element>(device: &CudaDevice, source: View) -> Result<S
     Ok(cpu_storage(host))
 }
 
-/// The driver goes through the host by itself where two GPUs have no peer access.
+/// We enable no peer access, so between two GPUs the driver goes through the host.
 pub(super) fn copy<T: Element>(
     device: &CudaDevice,
     target: &Device,

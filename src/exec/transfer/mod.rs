@@ -8,12 +8,19 @@ mod cuda;
 mod pinned;
 mod prefetch;
 
-use candle_core::{Device, Storage, Tensor};
+use std::cmp::Ordering;
+use std::collections::HashMap;
+use std::sync::atomic::{self, AtomicBool};
 
-use crate::dispatch::{self, Backward, Gradients, Op, kernel, on_device};
-use crate::error::Result;
+use candle_core::{Device, Storage, Tensor, Var};
+
+use crate::dispatch::{
+    self, Backward, Gradients, Op, kernel, on_device, read_values, with_element,
+};
+use crate::error::{Error, Result};
 
 pub use containers::HoldsTensors;
+pub(crate) use containers::{holds_tensors, visit_broadcast};
 pub use prefetch::{Prefetch, Prefetched};
 
 const OP: &str = "transfer";
@@ -34,6 +41,11 @@ pub trait SupportsDeviceTransfer {
     /// Replaces each tensor by its copy on `device`, unless it is already there. Gradients flow
     /// back through the copy.
     ///
+    /// A `Var`, or one in a `VarMap`, becomes a new variable on `device`, and the tensors of this
+    /// value that were that variable become the new one. So move a model together with its map, as
+    /// `(variables, model)`, and make the optimiser afterwards. Alone, a variable's tensor becomes
+    /// a copy, which misses the variable's updates: a backward pass that finds it stale is an error.
+    ///
     /// With `non_blocking`, an upload from the host overlaps with the work that the GPU already
     /// has. The source may be dropped or changed at once, and every later op sees the finished
     /// values. Downloads, and uploads that record a gradient, always block. Copies between GPUs
@@ -53,8 +65,12 @@ impl<T: HoldsTensors + ?Sized> SupportsDeviceTransfer for T {
 /// Gives a copy, after making its device wait for it if it is still under way.
 type Arrival = Box<dyn FnOnce() -> Result<Tensor> + Send>;
 
-/// The copies of one value's tensors, in the order in which it visits them.
-struct InFlight(Vec<Arrival>);
+/// The copies of one value's tensors. One that it holds twice has one copy.
+struct InFlight {
+    copies: Vec<Arrival>,
+    /// Which copy is for each tensor, in the order in which the value visits them.
+    places: Vec<usize>,
+}
 
 impl InFlight {
     fn start(
@@ -62,9 +78,20 @@ impl InFlight {
         device: &Device,
         non_blocking: bool,
     ) -> Result<Self> {
-        let mut sources = Vec::new();
-        value.visit_tensors(&mut |tensor| sources.push(tensor.clone()));
-        let start = |source: &Tensor| match source.device() {
+        let (mut sources, mut places, mut by_id) = (Vec::new(), Vec::new(), HashMap::new());
+        value.visit_tensors(&mut |tensor| {
+            let place = *by_id.entry(tensor.id()).or_insert(sources.len());
+            if place == sources.len() {
+                sources.push((tensor.clone(), false));
+            }
+            sources[place].1 |= containers::is_visiting_var();
+            places.push(place);
+        });
+        let start = |(source, is_var): &(Tensor, bool)| match source.device() {
+            from if *is_var && !from.same_device(device) => {
+                let variable = Var::from_tensor(&moved(&source.detach(), device)?)?;
+                Ok(arrived(variable.into_inner()))
+            }
             Device::Cpu if non_blocking && device.is_cuda() && !source.track_op() => {
                 on_device!(
                     OP,
@@ -75,19 +102,20 @@ impl InFlight {
             }
             _ => moved(source, device).map(arrived),
         };
-        sources.iter().map(start).collect::<Result<_>>().map(Self)
+        let copies = sources.iter().map(start).collect::<Result<_>>()?;
+        Ok(Self { copies, places })
     }
 
     fn land(self, value: &mut (impl HoldsTensors + ?Sized)) -> Result<()> {
         let copies: Vec<_> = self
-            .0
+            .copies
             .into_iter()
             .map(|arrive| arrive())
             .collect::<Result<_>>()?;
-        let mut copies = copies.into_iter();
+        let mut places = self.places.into_iter();
         value.visit_tensors(&mut |tensor| {
-            if let Some(copy) = copies.next() {
-                *tensor = copy;
+            if let Some(place) = places.next() {
+                *tensor = copies[place].clone();
             }
         });
         Ok(())
@@ -112,11 +140,18 @@ pub(crate) fn moved(source: &Tensor, device: &Device) -> Result<Tensor> {
         .map(|ordinal| crate::runtime::outside_capture("transfer", ordinal))
         .collect::<Result<_>>()?;
 
+    let copy_on = |target: &Device| {
+        let op = CopyTo {
+            target: target.clone(),
+            may_go_stale: true,
+        };
+        dispatch::apply(op, &[source], source.shape())
+    };
     Ok(match (from, device) {
-        (Device::Cuda(_), Device::Cuda(_)) => copied(source, device)?,
+        (Device::Cuda(_), Device::Cuda(_)) => copy_on(device)?,
         (Device::Metal(_), _) | (_, Device::Metal(_)) => source.to_device(device)?,
         // Only candle can record a gradient between host and GPU. It moves a view's whole storage.
-        _ if source.track_op() => copied(source, from)?.to_device(device)?,
+        _ if source.track_op() => copy_on(from)?.to_device(device)?,
         (Device::Cpu, _) => on_device!(
             OP,
             device,
@@ -132,7 +167,11 @@ pub(crate) fn moved(source: &Tensor, device: &Device) -> Result<Tensor> {
 
 /// A contiguous copy with new storage. `device` is the source's own, or both are GPUs.
 pub(crate) fn copied(source: &Tensor, device: &Device) -> Result<Tensor> {
-    dispatch::apply(CopyTo(device.clone()), &[source], source.shape())
+    let op = CopyTo {
+        target: device.clone(),
+        may_go_stale: false,
+    };
+    dispatch::apply(op, &[source], source.shape())
 }
 
 /// The values in row-major order, on any device, for an op to give as its own output.
@@ -154,21 +193,47 @@ pub(crate) fn detached_copy(source: &Tensor) -> Result<Tensor> {
 }
 
 /// Unlike candle's copy between GPUs, this keeps the source alive until it has been read.
-struct CopyTo(Device);
+struct CopyTo {
+    target: Device,
+    /// Whether a user may keep the copy from one training step to the next.
+    may_go_stale: bool,
+}
 
 impl Op for CopyTo {
-    type Saved = ();
+    /// Whether a backward pass has been here.
+    type Saved = AtomicBool;
 
     fn name(&self) -> &'static str {
         OP
     }
 
-    fn forward(&self, inputs: &[&Tensor]) -> Result<(Storage, ())> {
+    fn forward(&self, inputs: &[&Tensor]) -> Result<(Storage, AtomicBool)> {
         let source = inputs[0];
-        Ok((kernel!(OP, with_element, copy(&self.0; source))?, ()))
+        let values = kernel!(OP, with_element, copy(&self.target; source))?;
+        Ok((values, AtomicBool::new(false)))
     }
 
-    fn backward(&self, pass: Backward<()>) -> Result<Gradients> {
+    fn backward(&self, pass: Backward<AtomicBool>) -> Result<Gradients> {
+        // Comparing waits for the GPU, which a copy that is made for each step is spared.
+        if self.may_go_stale && pass.saved.swap(true, atomic::Ordering::Relaxed) {
+            ensure_up_to_date(pass.output, pass.inputs[0])?;
+        }
         Ok(vec![Some(moved(pass.grad, pass.inputs[0].device())?)])
+    }
+}
+
+fn ensure_up_to_date(copy: &Tensor, source: &Tensor) -> Result<()> {
+    let [copy, source] = [copy, source].map(|tensor| moved(&tensor.detach(), &Device::Cpu));
+    let (copy, source) = (copy?, source?);
+    let differs = with_element!(source.dtype(), OP, T => read_values(&copy, |copy: &[T]| {
+        let differ = |(a, b): (&T, &T)| a.partial_cmp(b).is_some_and(Ordering::is_ne);
+        read_values(&source, |source| Ok(copy.iter().zip(source).any(differ)))
+    }))?;
+    let reason = "a variable has changed since its tensor was moved, and the model still computes with the old \
+        copy; move the model together with its VarMap, as `(variables, model).transfer(..)`, and make the \
+        optimiser afterwards";
+    match differs {
+        true => Err(Error::argument(OP, reason)),
+        false => Ok(()),
     }
 }

@@ -6,6 +6,7 @@ pub(crate) mod offer;
 mod pin;
 mod rounding;
 mod seeded;
+mod stock_map;
 mod variables;
 
 use candle_core::{DType, Device, Result, Shape, Tensor};
@@ -17,6 +18,7 @@ pub use lora::Lora;
 pub use pin::pin_precision;
 pub use rounding::{emulate_weights, quantize_weights};
 pub use seeded::{var_builder, var_builder_with};
+pub(super) use stock_map::seeded;
 pub use variables::as_variables;
 
 /// A builder that passes each of `vb`'s tensors through `change`, with its full name.
@@ -58,13 +60,16 @@ impl<F: Fn(&str, Tensor) -> Result<Tensor> + Send + Sync> SimpleBackend for Wrap
     ) -> Result<Tensor> {
         (self.change)(
             name,
-            self.on(device)
-                .get_with_hints_dtype(shape, name, init, dtype)?,
+            stock_map::get(&self.on(device), shape, name, init, dtype)?,
         )
     }
 
     fn get_unchecked(&self, name: &str, dtype: DType, device: &Device) -> Result<Tensor> {
-        (self.change)(name, self.on(device).get_unchecked_dtype(name, dtype)?)
+        let tensor = self.on(device).get_unchecked_dtype(name, dtype);
+        (self.change)(
+            name,
+            tensor.map_err(|error| error.context(name.to_owned()))?,
+        )
     }
 
     fn contains_tensor(&self, name: &str) -> bool {

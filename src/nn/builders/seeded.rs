@@ -1,23 +1,25 @@
 //! Initial weights that follow the seed.
 
+use std::collections::HashSet;
 use std::collections::hash_map::Entry;
 use std::sync::PoisonError;
 
-use candle_core::{DType, Device, Result, Shape, Tensor, Var, WithDType};
+use candle_core::op::BackpropOp;
+use candle_core::{DType, Device, DeviceLocation, Result, Shape, Tensor, Var, WithDType};
 use candle_nn::init::NormalOrUniform;
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder, VarMap};
 
-use crate::dispatch::checked_len;
-use crate::dispatch::with_element;
+use crate::dispatch::{checked_len, with_element};
 use crate::error::Error;
+use crate::exec::copied_storage;
 use crate::random::{self, Generator};
 use crate::tensor::full_on;
 
 /// `VarBuilder::from_varmap`, with new variables drawn from the device's default generator.
 ///
 /// After [`manual_seed`](random::manual_seed), an unchanged candle-nn model gets the same weights
-/// each time and on every device. Variables are drawn in the order in which the model asks for
+/// each time, on every device, and however it is split over several. Variables are drawn in the order in which the model asks for
 /// them, and those already in `variables` draw nothing.
 ///
 /// ```
@@ -66,31 +68,58 @@ impl Seeded {
         VarBuilder::from_backend(Box::new(self), dtype, device.clone())
     }
 
-    fn initial(&self, shape: Shape, init: Init, dtype: DType, device: &Device) -> Result<Tensor> {
-        let mut generator = match &self.generator {
-            Some(generator) => generator.share(),
-            None => random::default_generator(device.location())?,
+    /// A new variable for a model that has some on `devices`.
+    fn variable(
+        &self,
+        init: Init,
+        shape: &Shape,
+        dtype: DType,
+        device: &Device,
+        devices: &[DeviceLocation],
+    ) -> Result<Var> {
+        let make = |generator: &mut Generator| {
+            random::undoing_draws_on_error(|| {
+                // Unlike `Var::from_tensor`, this copy can fail without aborting.
+                let values = copied_storage(&drawn(init, generator, shape, dtype, device)?)?;
+                Var::from_tensor(&Tensor::from_storage(
+                    values,
+                    shape,
+                    BackpropOp::none(),
+                    true,
+                ))
+            })
         };
-        match init {
-            Init::Const(value) => constant(value, shape, dtype, device),
-            Init::Randn { mean, stdev } => generator.normal(mean, stdev, shape, dtype, device),
-            Init::Uniform { lo, up } => generator.uniform(lo..up, shape, dtype, device),
-            Init::Kaiming {
-                dist,
-                fan,
-                non_linearity,
-            } => {
-                // The fan is a product of dimensions, and must not overflow.
-                checked_len(&shape, dtype)?;
-                // Only an empty tensor has a fan of zero.
-                let std = non_linearity.gain() / (fan.for_shape(&shape).max(1) as f64).sqrt();
-                let bound = 3f64.sqrt() * std;
-                match dist {
-                    NormalOrUniform::Normal => generator.normal(0.0, std, shape, dtype, device),
-                    NormalOrUniform::Uniform => {
-                        generator.uniform(-bound..bound, shape, dtype, device)
-                    }
-                }
+        match &self.generator {
+            Some(generator) => make(&mut generator.share()),
+            None => random::draw_jointly(device.location(), devices, make),
+        }
+    }
+}
+
+pub(super) fn drawn(
+    init: Init,
+    generator: &mut Generator,
+    shape: &Shape,
+    dtype: DType,
+    device: &Device,
+) -> Result<Tensor> {
+    match init {
+        Init::Const(value) => constant(value, shape.clone(), dtype, device),
+        Init::Randn { mean, stdev } => generator.normal(mean, stdev, shape, dtype, device),
+        Init::Uniform { lo, up } => generator.uniform(lo..up, shape, dtype, device),
+        Init::Kaiming {
+            dist,
+            fan,
+            non_linearity,
+        } => {
+            // The fan is a product of dimensions, and must not overflow.
+            checked_len(shape, dtype)?;
+            // Only an empty tensor has a fan of zero.
+            let std = non_linearity.gain() / (fan.for_shape(shape).max(1) as f64).sqrt();
+            let bound = 3f64.sqrt() * std;
+            match dist {
+                NormalOrUniform::Normal => generator.normal(0.0, std, shape, dtype, device),
+                NormalOrUniform::Uniform => generator.uniform(-bound..bound, shape, dtype, device),
             }
         }
     }
@@ -114,6 +143,12 @@ impl SimpleBackend for Seeded {
             .data()
             .lock()
             .unwrap_or_else(PoisonError::into_inner);
+        let elsewhere = variables.values().map(|var| var.device().location());
+        let devices = Vec::from_iter(
+            elsewhere
+                .filter(|&other| other != device.location())
+                .collect::<HashSet<_>>(),
+        );
         let variable = match variables.entry(name.to_owned()) {
             Entry::Occupied(known) if known.get().shape() == &shape => known.into_mut(),
             Entry::Occupied(known) => {
@@ -124,17 +159,16 @@ impl SimpleBackend for Seeded {
                 return Err(Error::argument("var_builder", reason).into());
             }
             Entry::Vacant(new) => {
-                let initial = self.initial(shape, init, dtype, device);
-                new.insert(Var::from_tensor(
-                    &initial.map_err(|error| error.context(name.to_owned()))?,
-                )?)
+                let variable = self.variable(init, &shape, dtype, device, &devices);
+                new.insert(variable.map_err(|error| error.context(name.to_owned()))?)
             }
         };
         Ok(variable.as_tensor().clone())
     }
 
     fn get_unchecked(&self, name: &str, dtype: DType, device: &Device) -> Result<Tensor> {
-        self.variables.get_unchecked(name, dtype, device)
+        let refusal = self.variables.get_unchecked(name, dtype, device);
+        refusal.map_err(|error| error.context(name.to_owned()))
     }
 
     fn contains_tensor(&self, name: &str) -> bool {

@@ -42,7 +42,7 @@ impl ConcatKvCache {
     /// # Errors
     /// If they differ from the earlier ones on another axis. The cache is then as it was.
     pub fn append(&mut self, k: &Tensor, v: &Tensor) -> Result<(Tensor, Tensor)> {
-        self.origin.allows_appending()?;
+        self.origin.allows_growing(self.is_empty())?;
         let all = (
             joined(self.k(), k, self.dim)?,
             joined(self.v(), v, self.dim)?,
@@ -114,7 +114,7 @@ impl InterleavedKvCache {
     /// # Errors
     /// If they have another shape. The cache is then as it was.
     pub fn append(&mut self, k: &Tensor, v: &Tensor) -> Result<Tensor> {
-        self.origin.allows_appending()?;
+        self.origin.allows_growing(self.is_empty())?;
         let new = joined(Some(k), v, 3)?.squeeze(0)?.transpose(0, 1)?;
         let all = joined(self.kv(), &new, 0)?;
         Ok(self.held.insert(all).clone())

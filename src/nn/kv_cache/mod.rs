@@ -2,6 +2,9 @@
 //!
 //! A cache that has been given a tracked tensor keeps its history until it is reset, so reset it
 //! between training steps. [`ScatteredKvCache`] and [`DecodeCache`] refuse tracked tensors.
+//!
+//! Only a [`DecodeCache`] can grow from one replay of a [`Graph`](crate::Graph) to the next. The others
+//! refuse the capture.
 
 mod concat;
 mod decode;
@@ -20,18 +23,22 @@ use candle_core::{Result, Tensor};
 
 use crate::dispatch::as_recorded;
 use crate::error::Error;
-use crate::runtime::Tape;
+use crate::runtime::{Tape, is_capturing};
 
-/// Whether a cache was made, or cloned, inside a block that [runs twice](super::recompute()).
+/// Where a cache was made, or cloned.
 #[derive(Debug)]
 struct Origin {
+    /// Inside a block that [runs twice](super::recompute()).
     in_block: bool,
+    /// Inside a graph's capture. So is one that starts from empty there.
+    in_capture: bool,
 }
 
 impl Origin {
     fn here() -> Self {
         Self {
             in_block: Tape::is_running(),
+            in_capture: is_capturing(),
         }
     }
 
@@ -42,6 +49,18 @@ impl Origin {
         }
         let reason = "the block appends to a cache that outlives it; train without the cache, or clone it in the block";
         Err(Error::unsupported("recompute", reason).into())
+    }
+
+    /// For a cache that keeps its length on the host, where no replay would change it.
+    fn allows_growing(&mut self, is_empty: bool) -> Result<()> {
+        self.allows_appending()?;
+        self.in_capture = is_capturing() && (self.in_capture || is_empty);
+        if self.in_capture || !is_capturing() {
+            return Ok(());
+        }
+        let reason = "the step appends to a cache that grows, and every replay would write the same position; \
+            use a DecodeCache";
+        Err(Error::unsupported("Graph::run", reason).into())
     }
 }
 

@@ -73,7 +73,7 @@ impl Cache {
     /// # Errors
     /// If they differ from the earlier ones on another axis.
     pub fn append(&mut self, src: &Tensor) -> Result<()> {
-        self.origin.allows_appending()?;
+        self.origin.allows_growing(self.all_data().is_none())?;
         src.dim(self.dim())?;
         if self.tracked.is_none() && !wants_gradient(src) {
             return self.in_place.append(&src.contiguous()?);

@@ -73,7 +73,7 @@ impl RotatingCache {
     /// # Errors
     /// If they differ from the earlier ones on another axis. The cache is then as it was.
     pub fn append(&mut self, src: &Tensor) -> Result<Tensor> {
-        self.origin.allows_appending()?;
+        self.origin.allows_growing(self.ring.is_none())?;
         let src = &as_recorded(src);
         let (dim, size, new) = (self.dim, self.max_seq_len(), src.dim(self.dim)?);
         let ring = match &self.ring {

@@ -5,6 +5,7 @@ use candle_nn::kv_cache::{self as stock, IndicesAndMask};
 
 use super::Origin;
 use crate::nn::refuse_gradients;
+use crate::runtime::refuse_in_capture;
 
 /// [`candle_nn::kv_cache::ScatteredKvCache`], which refuses a tensor whose gradient it would drop.
 #[derive(Clone, Debug)]
@@ -83,6 +84,7 @@ impl ScatteredCacheBuilder {
         seq_len: usize,
         batch_mask: &[bool],
     ) -> Result<IndicesAndMask> {
+        refuse_in_capture("ScatteredCacheBuilder::indices_and_mask")?;
         self.0.indices_and_mask(seq_len, batch_mask)
     }
 

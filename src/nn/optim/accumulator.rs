@@ -5,7 +5,7 @@ use candle_core::{Result, Tensor, Var};
 
 use super::gradients::{gradients_of, trainable};
 use crate::dispatch::sum_dtype;
-use crate::exec::detached_copy;
+use crate::exec::{GradientUse, detached_copy};
 use crate::ops::gradients::add_to;
 use crate::runtime::is_capturing;
 use crate::tensor::{converted, zeros_on};
@@ -69,6 +69,7 @@ impl Accumulator {
             &Vec::from_iter(indices.iter().map(|&index| self.sums[index].clone())),
             &found,
         )?;
+        GradientUse::Applied.note();
         let now = if is_capturing() {
             Presence::Always
         } else {

@@ -8,6 +8,7 @@ use candle_nn::VarMap;
 
 use crate::dispatch::ensure_same_location;
 use crate::error::{Error, Result};
+use crate::exec::GradientUse;
 use crate::ops::gradients::{self, dense};
 
 /// Scales the gradients of `vars` so that, as one vector, their norm is at most `max_norm`.
@@ -97,6 +98,7 @@ pub(super) fn gradients_of<'a>(
     vars: impl IntoIterator<Item = &'a Var>,
     gradients: &GradStore,
 ) -> Result<(Vec<usize>, Vec<Tensor>)> {
+    GradientUse::Read.note();
     let checked = |(index, var): (usize, &Var), gradient: &Tensor| {
         if (var.dtype(), var.dims()) != (gradient.dtype(), gradient.dims()) {
             let reason = format!("the parameter {var:?} has the gradient {gradient:?}");

@@ -31,11 +31,7 @@ pub(super) fn fill<D: Distribution>(
             .kernel_for(device, D::NAME, D::Value::DTYPE)?
             .arg(&mut values)
             .arg(&len)
-            .arg(&runtime::reserve(
-                device,
-                &generator.cursor,
-                distribution.blocks(len),
-            )?)
+            .arg(&generator.reserve_on(device, distribution.blocks(len))?)
             .arg(&Parameters(distribution))
             .launch(Grid::packets::<D::Value>(len.div_ceil(share)))?;
     }

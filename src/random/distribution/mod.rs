@@ -28,6 +28,14 @@ pub(super) use permutation::{Permutation, with_index};
 pub(super) use truncated_normal::TruncatedNormal;
 pub(super) use uniform::Uniform;
 
+const _: () = {
+    assert!(size_of::<Uniform<f32>>() == 16 && size_of::<Uniform<f64>>() == 32);
+    assert!(size_of::<Normal<f32>>() == 8 && size_of::<Normal<f64>>() == 16);
+    assert!(size_of::<TruncatedNormal<f32>>() == 40 && size_of::<TruncatedNormal<f64>>() == 80);
+    assert!(size_of::<Integers<u32>>() == 24 && size_of::<Permutation<u32>>() == 16);
+    assert!(size_of::<Bernoulli<f32>>() == 8);
+};
+
 pub(super) trait Distribution: Copy + Sync {
     type Value: Element;
     /// The name of the op and of its kernels.

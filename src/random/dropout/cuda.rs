@@ -17,7 +17,7 @@ pub(super) fn apply<T: Sample>(device: &CudaDevice, op: &Dropout, input: View) -
     let draw = match op.on_gpu.get() {
         Some(draw) => draw,
         None => {
-            let draw = runtime::reserve(device, &op.generator.cursor, blocks(len))?;
+            let draw = op.generator.reserve_on(device, blocks(len))?;
             op.on_gpu.get_or_init(|| draw)
         }
     };

@@ -82,11 +82,7 @@ fn search<T: Sample>(
         .arg(&sums)
         .arg(&op.categories)
         .arg(&op.samples)
-        .arg(&runtime::reserve(
-            device,
-            &op.generator.cursor,
-            op.blocks(),
-        )?)
+        .arg(&op.generator.reserve_on(device, op.blocks())?)
         .arg(indices)
         .arg(&len)
         .launch(Grid::threads(len))
@@ -109,11 +105,7 @@ fn race<T: Sample>(
         .arg(weights)
         .arg(&op.categories)
         .arg(summaries)
-        .arg(&runtime::reserve(
-            device,
-            &op.generator.cursor,
-            op.blocks(),
-        )?)
+        .arg(&op.generator.reserve_on(device, op.blocks())?)
         .arg(&mut arrivals)
         .arg(&len)
         .launch(Grid::threads(len))?;

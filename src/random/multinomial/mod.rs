@@ -78,6 +78,8 @@ struct Summary {
     positives: u64,
 }
 
+const _: () = assert!(size_of::<Summary>() == 16);
+
 impl Multinomial<'_> {
     fn check(&self, summaries: &[Summary]) -> Result<()> {
         for (row, &Summary { largest, positives }) in summaries.iter().enumerate() {

@@ -28,11 +28,7 @@ pub(super) fn choose<T: Float>(
         .arg(&logits)
         .arg(&choice.count)
         .arg(&choice.settings)
-        .arg(&runtime::reserve(
-            device,
-            &choice.generator.cursor,
-            choice.blocks(),
-        )?)
+        .arg(&choice.generator.reserve_on(device, choice.blocks())?)
         .arg(&fault)
         .arg(&mut tokens)
         .launch(Grid::new(choice.rows, THREADS))?;

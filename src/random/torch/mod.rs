@@ -9,10 +9,10 @@ use std::ops::Range;
 
 use candle_core::{DType, Device, Result, Shape, Tensor, WithDType};
 
+use super::bernoulli_each;
 use super::distribution::{
     Integers, Normal, Uniform, check_probability, with_index, with_integer, with_mask,
 };
-use super::draw::{below, working_dtype};
 use super::math::{Real, Sample};
 use crate::dispatch::checked_len;
 use crate::dispatch::simd;
@@ -170,15 +170,15 @@ impl TorchGenerator {
         with_mask!(dtype, "bernoulli", T => self.mask(p, T::from_f64(1.0), shape.into(), device))
     }
 
-    /// `torch.bernoulli(probabilities)`. One above 1 gives a one, and one that is negative or NaN a
-    /// zero.
+    /// `torch.bernoulli(probabilities)`.
     ///
     /// # Errors
-    /// As [`rand`](Self::rand).
+    /// As [`Generator::bernoulli_each`](super::Generator::bernoulli_each).
     pub fn bernoulli_each(&mut self, probabilities: &Tensor) -> Result<Tensor> {
         let (shape, device) = (probabilities.shape(), probabilities.device());
-        let working = working_dtype("bernoulli_each", probabilities.dtype())?;
-        below(&self.rand(shape, working, device)?, probabilities)
+        self.undoing_on_error(|generator| {
+            bernoulli_each::sample(probabilities, |dtype| generator.rand(shape, dtype, device))
+        })
     }
 
     /// `torch.nn.functional.dropout` in training, on a contiguous tensor.
@@ -191,7 +191,9 @@ impl TorchGenerator {
         with_float!(x.dtype(), "dropout", T => match p {
             _ if p == 0.0 || x.elem_count() == 0 => Ok(x.clone()),
             1.0 => x.mul(&x.zeros_like()?),
-            _ => x.mul(&self.mask(keep, reciprocal::<T>(keep), shape, x.device())?),
+            _ => self.undoing_on_error(|generator| {
+                x.mul(&generator.mask(keep, reciprocal::<T>(keep), shape, x.device())?)
+            }),
         })
     }
 
@@ -214,10 +216,18 @@ impl TorchGenerator {
         } else {
             [3f64.sqrt() * (gain / root), 1.0 / root]
         };
-        Ok((
-            self.uniform(-weight..weight, (outputs, inputs), dtype, device)?,
-            self.uniform(-bias..bias, outputs, dtype, device)?,
-        ))
+        self.undoing_on_error(|generator| {
+            Ok((
+                generator.uniform(-weight..weight, (outputs, inputs), dtype, device)?,
+                generator.uniform(-bias..bias, outputs, dtype, device)?,
+            ))
+        })
+    }
+
+    /// A call that fails takes nothing from the sequence.
+    fn undoing_on_error<T>(&mut self, body: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let before = self.engine.clone();
+        body(self).inspect_err(|_| self.engine = before)
     }
 
     /// `value` with probability `p`, and otherwise zero.
@@ -244,12 +254,10 @@ impl TorchGenerator {
         let len = checked_len(&shape, T::DTYPE)?;
         let mut values = simd::allocate(len)?;
         values.resize(len, T::zero());
-        // On a copy, so that a failed upload takes nothing from the sequence.
-        let mut engine = self.engine.clone();
-        fill(&mut engine, &mut values);
-        let tensor = Tensor::from_vec(values, shape, device)?;
-        self.engine = engine;
-        Ok(tensor)
+        self.undoing_on_error(|generator| {
+            fill(&mut generator.engine, &mut values);
+            Tensor::from_vec(values, shape, device)
+        })
     }
 }
 

@@ -31,28 +31,38 @@ pub(crate) fn alloc_on<T: DeviceRepr>(
     with_retry(stream, bytes, || match isize::try_from(bytes) {
         // SAFETY: the host cannot read this memory, and any bits are a valid number.
         Ok(_) => unsafe { stream.alloc(len) },
-        Err(_) => Err(DriverError(CUresult::CUDA_ERROR_OUT_OF_MEMORY)),
+        Err(_) => Err(OUT_OF_MEMORY),
     })
 }
 
-/// If memory runs out, empties the cache and tries once more before it explains the failure.
+const OUT_OF_MEMORY: DriverError = DriverError(CUresult::CUDA_ERROR_OUT_OF_MEMORY);
+
+/// If memory runs out, empties the cache and tries once more.
+pub(super) fn with_trimming<T>(
+    stream: &CudaStream,
+    attempt: impl Fn() -> Result<T, DriverError>,
+) -> Result<Result<T, DriverError>> {
+    match attempt() {
+        Err(OUT_OF_MEMORY) if !is_capturing() => {
+            Gpu(stream.context().clone()).trim()?;
+            Ok(attempt())
+        }
+        outcome => Ok(outcome),
+    }
+}
+
+/// An allocation [with trimming](with_trimming), whose failure comes with the GPU's figures.
 fn with_retry<T>(
     stream: &CudaStream,
     requested: usize,
     attempt: impl Fn() -> Result<T, DriverError>,
 ) -> Result<T> {
-    const OUT_OF_MEMORY: DriverError = DriverError(CUresult::CUDA_ERROR_OUT_OF_MEMORY);
     platform::ensure_not_forked()?;
-    let gpu = || Gpu(stream.context().clone());
-    let mut outcome = attempt();
-    if matches!(outcome, Err(OUT_OF_MEMORY)) && !is_capturing() {
-        gpu().trim()?;
-        outcome = attempt();
-    }
+    let outcome = with_trimming(stream, attempt)?;
     if !matches!(outcome, Err(OUT_OF_MEMORY)) {
         return outcome.during("an allocation");
     }
-    let stats = gpu().stats().ok();
+    let stats = Gpu(stream.context().clone()).stats().ok();
     Err(Error::OutOfMemory {
         device: DeviceLocation::Cuda {
             gpu_id: stream.context().ordinal(),

@@ -1,109 +1,42 @@
-//! Stream capture, and draws that stay fresh when it is replayed.
-//!
-//! A generator's position lives on the host. A captured kernel holds only its distance from the
-//! graph's first draw, and the address of a slot. Each replay reserves the graph's whole need from
-//! the generator and writes the start into that slot, so it draws what eager code would have.
+//! Stream capture and replay.
 
-use std::cell::RefCell;
 use std::ptr;
-use std::sync::Arc;
 
 use candle_core::CudaDevice;
-use candle_core::backend::BackendDevice;
+use cudarc::driver::result;
 use cudarc::driver::sys::{self, CUdeviceptr};
-use cudarc::driver::{DeviceRepr, result};
 
+use super::alloc::with_trimming;
+use super::candle_state::LiveGraph;
+use super::recording::{MAX_GENERATORS, Notes, RECORDING, Recording, slot};
 use super::{COPY_KERNELS, Grid, Scratch, ordinal};
 use crate::error::{During, Error, Result};
-use crate::runtime::gate::Closed;
-use crate::runtime::{Draw, Position, Sequence, Tape};
+use crate::runtime::Position;
+use crate::runtime::gate::Capturing;
 
 const OP: &str = "Graph::run";
-const MAX_GENERATORS: usize = 1024;
 
-thread_local!(static RECORDING: RefCell<Option<Recording>> = const { RefCell::new(None) });
-
-struct Recording {
-    device: CudaDevice,
-    slots: CUdeviceptr,
-    /// Each slot's generator, and the blocks that one run takes from it.
-    needs: Vec<(Arc<dyn Sequence>, u64)>,
-    preparations: Vec<Arc<dyn Preparation>>,
+/// Why a capture failed. None of its work has run.
+pub(crate) struct CaptureError {
+    pub cause: Error,
+    /// Whether the host may now hold what takes that work for done, such as a tensor that it made.
+    pub left_traces: bool,
 }
 
-// SAFETY: it is `repr(C)` and plain data.
-unsafe impl DeviceRepr for Draw {}
-
-/// What the host must do before a replay, such as bringing settings on the device up to date.
-pub(crate) trait Preparation {
-    fn prepare(&self) -> Result<()>;
-}
-
-/// If this thread is capturing, the graph keeps `preparation`. Otherwise it runs now.
-pub(crate) fn before_each_replay(preparation: Arc<dyn Preparation>) -> Result<()> {
-    RECORDING.with_borrow_mut(|recording| match recording {
-        Some(recording) => {
-            recording.preparations.push(preparation);
-            Ok(())
+impl CaptureError {
+    fn clean(cause: Error) -> Self {
+        Self {
+            cause,
+            left_traces: false,
         }
-        None => preparation.prepare(),
-    })
-}
+    }
 
-/// Takes `blocks` from `sequence` for a kernel on `device`: now, or at each replay if this thread
-/// is capturing.
-pub(crate) fn reserve<S: Sequence + 'static>(
-    device: &CudaDevice,
-    sequence: &Arc<S>,
-    blocks: u64,
-) -> Result<Draw> {
-    Tape::draw(sequence, blocks, || {
-        reserve_afresh(device, sequence, blocks)
-    })
-}
-
-fn reserve_afresh<S: Sequence + 'static>(
-    device: &CudaDevice,
-    sequence: &Arc<S>,
-    blocks: u64,
-) -> Result<Draw> {
-    RECORDING.with_borrow_mut(|recording| {
-        let Some(Recording {
-            device: captured,
-            slots,
-            needs,
-            ..
-        }) = recording
-        else {
-            return Ok(sequence.reserve(blocks).into());
-        };
-        if !captured.same_device(device) {
-            return Err(Error::Capturing {
-                op: "a draw on another device",
-            });
+    fn with_traces(cause: Error) -> Self {
+        Self {
+            cause,
+            left_traces: true,
         }
-        let known = needs
-            .iter()
-            .position(|(other, _)| ptr::addr_eq(&**other, &**sequence));
-        let index = known.unwrap_or(needs.len());
-        if index == MAX_GENERATORS {
-            let reason = format!("a graph may draw from at most {MAX_GENERATORS} generators");
-            return Err(Error::unsupported(OP, reason));
-        }
-        if known.is_none() {
-            needs.push((sequence.clone(), 0));
-        }
-        let offset = needs[index].1;
-        needs[index].1 = offset.wrapping_add(blocks);
-        Ok(Draw {
-            position: Position { seed: 0, offset },
-            replay: slot(*slots, index),
-        })
-    })
-}
-
-fn slot(slots: CUdeviceptr, index: usize) -> CUdeviceptr {
-    slots + (index * size_of::<Position>()) as u64
+    }
 }
 
 /// An executable graph.
@@ -111,74 +44,115 @@ pub(crate) struct Captured {
     device: CudaDevice,
     executable: sys::CUgraphExec,
     slots: Scratch,
-    needs: Vec<(Arc<dyn Sequence>, u64)>,
-    preparations: Vec<Arc<dyn Preparation>>,
+    notes: Notes,
+    _live: LiveGraph,
 }
 
 impl Captured {
-    /// Captures what `work` queues on `device`, without running it.
+    /// Captures what `work` queues on `device`, without running it. It is called twice, and must
+    /// queue the same both times.
     ///
     /// # Safety
     /// No other thread may use the stream meanwhile, and all memory that the work uses but does
     /// not allocate must outlive the last launch.
     pub(crate) unsafe fn record(
         device: &CudaDevice,
-        work: impl FnOnce() -> Result<()>,
-    ) -> Result<Self> {
-        let slots = Scratch::zeroed(device, MAX_GENERATORS * size_of::<Position>())?;
+        mut work: impl FnMut() -> Result<()>,
+    ) -> Result<Self, CaptureError> {
+        let live = LiveGraph::on(device);
+        let slots = Scratch::zeroed(device, MAX_GENERATORS * size_of::<Position>())
+            .map_err(CaptureError::clean)?;
+        let (_, first) = record_once(device, slots.address(), &mut work)?;
+        let (graph, notes) = record_once(device, slots.address(), &mut work)
+            .map_err(|error| CaptureError::with_traces(error.cause))?;
+        if notes.outline != first.outline {
+            let reason = "the step queued other work in a second capture than in its first, so a replay \
+                would be wrong: it counts on the host, as candle's AdamW and a growing cache do. Use \
+                this crate's AdamW and DecodeCache, and pass what changes as an input";
+            return Err(CaptureError::with_traces(Error::argument(OP, reason)));
+        }
 
-        let capture = Capture::begin(device, slots.address())?;
-        let outcome = work();
-        // A destructor that failed during the capture left its error here.
-        let swallowed = device.cuda_stream().context().check_err();
-        let (needs, preparations) = RECORDING.take().map_or_else(Default::default, |recording| {
-            (recording.needs, recording.preparations)
-        });
-        let refusal = capture.closed.refusal();
-        let graph = capture.end();
-        refusal?;
-        outcome
-            .and(swallowed.during("a destructor"))
-            .map_err(explain)?;
-        let graph = graph?;
-
-        let mut executable = ptr::null_mut();
-        // Without this flag, a tensor that escaped the closure would fail the second launch.
-        let flags = sys::CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
-        // SAFETY: the graph is live, and the result is a live local.
-        unsafe { sys::cuGraphInstantiateWithFlags(&mut executable, graph.0, flags.0.into()) }
-            .during("cuGraphInstantiate")?;
+        let instantiate = || {
+            let mut executable = ptr::null_mut();
+            // SAFETY: the graph is live, and the result is a live local.
+            unsafe { sys::cuGraphInstantiateWithFlags(&mut executable, graph.0, 0) }.result()?;
+            Ok(executable)
+        };
+        let executable = with_trimming(&device.cuda_stream(), instantiate)
+            .and_then(|outcome| outcome.during("cuGraphInstantiate"))
+            .map_err(CaptureError::clean)?;
         Ok(Self {
             device: device.clone(),
             executable,
             slots,
-            needs,
-            preparations,
+            notes,
+            _live: live,
         })
     }
 
-    pub(crate) fn launch(&mut self) -> Result<()> {
-        for preparation in &self.preparations {
-            preparation.prepare()?;
-        }
-        for (index, (sequence, blocks)) in self.needs.iter().enumerate() {
-            let Position { seed, offset } = sequence.reserve(*blocks);
+    /// If this fails, it has drawn nothing.
+    pub(crate) fn launch(&self) -> Result<()> {
+        let Notes {
+            needs,
+            preparations,
+            ..
+        } = &self.notes;
+        preparations.iter().try_for_each(|each| each.prepare())?;
+        let starts = Vec::from_iter(needs.iter().map(|(from, blocks)| from.reserve(*blocks)));
+        self.launch_from(&starts).inspect_err(|_| {
+            for ((sequence, blocks), &start) in needs.iter().zip(&starts) {
+                sequence.give_back(start, *blocks);
+            }
+        })
+    }
+
+    fn launch_from(&self, starts: &[Position]) -> Result<()> {
+        for (index, Position { seed, offset }) in starts.iter().enumerate() {
             // A kernel writes the slot in stream order, without making the host wait.
             COPY_KERNELS
                 .kernel(&self.device, "set_pair")?
                 .arg(&slot(self.slots.address(), index))
-                .arg(&seed)
-                .arg(&offset)
+                .arg(seed)
+                .arg(offset)
                 .launch(Grid::new(1, 1))?;
         }
+        super::bind(&self.device)?;
         let stream = self.device.cuda_stream();
-        stream
-            .context()
-            .bind_to_thread()
-            .during("cuCtxSetCurrent")?;
         // SAFETY: the executable is live, and the caller of `record` keeps its memory alive.
-        unsafe { result::graph::launch(self.executable, stream.cu_stream()) }
-            .during("cuGraphLaunch")
+        let launch = || unsafe { result::graph::launch(self.executable, stream.cu_stream()) };
+        // The graph's temporaries are outside the pool, and cannot use its cache.
+        with_trimming(&stream, launch)?.during("cuGraphLaunch")
+    }
+}
+
+fn record_once(
+    device: &CudaDevice,
+    slots: CUdeviceptr,
+    work: impl FnOnce() -> Result<()>,
+) -> Result<(RawGraph, Notes), CaptureError> {
+    let capture = Capture::begin(device, slots).map_err(CaptureError::clean)?;
+    let outcome = work();
+    // A destructor that failed during the capture left its error here.
+    let swallowed = device.cuda_stream().context().check_err();
+    let mut notes = RECORDING.take().map(|done| done.notes).unwrap_or_default();
+    let refusal = capture.capturing.refusal();
+    let inspected = capture.end().and_then(|graph| {
+        // SAFETY: we own the graph, and its capture has just ended.
+        let kept = unsafe { notes.outline.add_graph(graph.0) }?;
+        swallowed.during("a destructor")?;
+        let reason = "the step keeps a tensor that it made, as a growing cache does; return it, \
+            or copy it into an older one with `slice_set` or `Var::set`";
+        match kept {
+            0 => Ok(graph),
+            _ => Err(Error::argument(OP, reason)),
+        }
+    });
+    // After a refusal the step went on, as if the call had worked.
+    refusal.map_err(CaptureError::with_traces)?;
+    match (outcome, inspected) {
+        (Ok(()), Ok(graph)) => Ok((graph, notes)),
+        (Err(cause), Ok(_)) if !is_invalid_value(&cause) => Err(CaptureError::clean(cause)),
+        (Err(cause), _) | (_, Err(cause)) => Err(CaptureError::with_traces(explain(cause))),
     }
 }
 
@@ -192,19 +166,24 @@ impl Drop for Captured {
     }
 }
 
-/// cudarc reports a destructor's failure from whichever call comes next.
-fn explain(error: Error) -> Error {
-    const INVALID_VALUE: i32 = sys::CUresult::CUDA_ERROR_INVALID_VALUE as i32;
-    match error {
+/// What the driver says to the free of an older tensor. cudarc reports it from whichever call comes next.
+fn is_invalid_value(error: &Error) -> bool {
+    const CODE: i32 = sys::CUresult::CUDA_ERROR_INVALID_VALUE as i32;
+    matches!(
+        error,
         Error::Library {
             library: "CUDA driver",
-            code: INVALID_VALUE,
+            code: CODE,
             ..
-        } => {
-            let hint = "most likely the closure dropped a tensor that was made before this run";
-            Error::argument(OP, format!("{error}; {hint}"))
         }
-        other => other,
+    )
+}
+
+fn explain(error: Error) -> Error {
+    let hint = "most likely the closure dropped a tensor that was made before this run";
+    match is_invalid_value(&error) {
+        true => Error::argument(OP, format!("{error}; {hint}")),
+        false => error,
     }
 }
 
@@ -212,12 +191,12 @@ fn explain(error: Error) -> Error {
 struct Capture<'a> {
     /// `None` once it has ended.
     device: Option<&'a CudaDevice>,
-    closed: Closed,
+    capturing: Capturing,
 }
 
 impl<'a> Capture<'a> {
     fn begin(device: &'a CudaDevice, slots: CUdeviceptr) -> Result<Self> {
-        let closed = Closed::new(OP, ordinal(device))?;
+        let capturing = Capturing::new(OP, ordinal(device))?;
         // In the global mode, threads that work on other GPUs would break the capture.
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
         device
@@ -227,12 +206,11 @@ impl<'a> Capture<'a> {
         RECORDING.set(Some(Recording {
             device: device.clone(),
             slots,
-            needs: Vec::new(),
-            preparations: Vec::new(),
+            notes: Notes::default(),
         }));
         Ok(Self {
             device: Some(device),
-            closed,
+            capturing,
         })
     }
 

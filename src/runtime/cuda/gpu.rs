@@ -1,16 +1,18 @@
 //! The registry of handles, and what concerns a GPU as a whole: its context and its pool.
 
+use std::mem;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
-use std::{mem, ptr};
 
 use candle_core::{CudaDevice, Device};
+use cudarc::driver::CudaContext;
+use cudarc::driver::result::{self, mem_pool};
 use cudarc::driver::sys::{self, CUmemPool_attribute as Attribute, CUmemoryPool};
-use cudarc::driver::{CudaContext, result};
 
+use super::candle_state::{has_cached_constants, pass_on_seed};
 use crate::error::{Bytes, During, Error, Result};
 use crate::platform;
-use crate::runtime::{MemoryStats, PerGpu, outside_capture, refuse_in_capture};
+use crate::runtime::{MemoryStats, PerGpu, outside_capture, refuse_in_capture, report_deferred};
 
 /// Pools grow in steps of this size, and the driver rounds a pool's maximum up to one.
 const POOL_STEP: usize = 32 << 20;
@@ -27,13 +29,17 @@ pub(crate) fn open(ordinal: usize) -> Result<&'static Device> {
         let _pass = outside_capture("opening a GPU", ordinal)?;
         // The per-thread stream of `Device::new_cuda` would make tensors race across threads.
         let device = CudaDevice::new_with_stream(ordinal)?;
-        // SAFETY: nothing is allocated yet, all work goes on the handle's one stream, and the few
-        // calls that use another stream order it with events of their own.
+        // SAFETY: nothing is allocated yet. candle's ops on this handle's tensors use its one stream,
+        // and our calls that use another order it with events. That leaves candle's own calls that
+        // mix handles: an op that is also given a stock handle's tensor, and `to_device` between
+        // GPUs. They can read memory before it is written or after it is freed. We cannot stop
+        // them, so the crate's documentation tells users to `transfer` instead.
         unsafe { device.disable_event_tracking() };
         let gpu = Gpu::of(&device);
         if gpu.has_pools() {
             keep_freed_memory(gpu.default_pool()?)?;
         }
+        pass_on_seed(&device)?;
         Ok(Device::Cuda(device))
     })
 }
@@ -45,6 +51,11 @@ pub(crate) fn registered(ordinal: usize) -> Option<&'static Device> {
 
 pub(crate) fn ordinal(device: &CudaDevice) -> usize {
     device.cuda_stream().context().ordinal()
+}
+
+/// Makes the handle's context current on this thread.
+pub(crate) fn bind(device: &CudaDevice) -> Result<()> {
+    Gpu::of(device).bind()
 }
 
 /// A GPU that has a context, through any handle.
@@ -78,9 +89,16 @@ impl Gpu {
         Ok(context.during("cuDevicePrimaryCtxRetain")?.map(Self))
     }
 
+    fn bind(&self) -> Result<()> {
+        // cudarc keeps a destructor's error for the next call, which would be blamed for it.
+        self.0.check_err().during("an earlier destructor")?;
+        self.0.bind_to_thread().during("cuCtxSetCurrent")
+    }
+
     /// Waits for every stream, and reports any bad index that their kernels met.
     pub(crate) fn synchronize(&self) -> Result<()> {
         self.wait()?;
+        report_deferred()?;
         super::report_fault(self.0.ordinal())
     }
 
@@ -100,7 +118,7 @@ impl Gpu {
         let _pools = lock_pools();
         for pool in [self.current_pool()?, self.default_pool()?] {
             // SAFETY: the pool came from the driver, and the lock keeps it from being destroyed.
-            unsafe { sys::cuMemPoolTrimTo(pool, 0) }.during("cuMemPoolTrimTo")?;
+            unsafe { mem_pool::trim_to(pool, 0) }.during("cuMemPoolTrimTo")?;
         }
         // SAFETY: the device came from the driver.
         unsafe { sys::cuDeviceGraphMemTrim(self.0.cu_device()) }.during("cuDeviceGraphMemTrim")
@@ -163,11 +181,17 @@ impl Gpu {
         let (old, default) = (self.current_pool()?, self.default_pool()?);
         let allocated = read(old, Attribute::CU_MEMPOOL_ATTR_USED_MEM_CURRENT)?;
         if allocated > 0 {
-            let reason = format!(
-                "tensors on cuda:{} still hold {allocated} bytes; \
-                 set the limit before making any, or drop them first",
-                self.0.ordinal()
-            );
+            let ordinal = self.0.ordinal();
+            let reason = match has_cached_constants(ordinal) {
+                true => format!(
+                    "{allocated} bytes of cuda:{ordinal} are in use, and a graph has run there, whose \
+                     constants candle never frees; set the limit before the first graph runs"
+                ),
+                false => format!(
+                    "tensors on cuda:{ordinal} still hold {allocated} bytes; \
+                     set the limit before making any, or drop them first"
+                ),
+            };
             return Err(Error::argument(OP, reason));
         }
         let total = self.0.total_mem().during("cuDeviceTotalMem")?;
@@ -183,7 +207,8 @@ impl Gpu {
         };
         let installed = keep_freed_memory(new).and_then(|()| {
             // SAFETY: `new` is a live pool of this device.
-            unsafe { sys::cuDeviceSetMemPool(self.0.cu_device(), new) }.during("cuDeviceSetMemPool")
+            unsafe { result::device::set_mem_pool(self.0.cu_device(), new) }
+                .during("cuDeviceSetMemPool")
         });
         let was_ours = match installed {
             Ok(()) => self.limit()?.swap(limit, Ordering::Relaxed) > 0,
@@ -193,7 +218,7 @@ impl Gpu {
             let unused = if installed.is_ok() { old } else { new };
             // SAFETY: we created this pool, and it is not current. The driver defers the
             // destruction if another thread has just allocated from it.
-            unsafe { sys::cuMemPoolDestroy(unused) }.during("cuMemPoolDestroy")?;
+            unsafe { mem_pool::destroy(unused) }.during("cuMemPoolDestroy")?;
         }
         installed
     }
@@ -218,20 +243,15 @@ impl Gpu {
     }
 
     fn current_pool(&self) -> Result<CUmemoryPool> {
-        self.0.bind_to_thread().during("cuCtxSetCurrent")?;
-        let mut pool = ptr::null_mut();
-        // SAFETY: the device came from the driver, and the result is a live local.
-        unsafe { sys::cuDeviceGetMemPool(&mut pool, self.0.cu_device()) }
-            .during("cuDeviceGetMemPool")?;
-        Ok(pool)
+        self.bind()?;
+        // SAFETY: the device came from the driver.
+        unsafe { result::device::get_mem_pool(self.0.cu_device()) }.during("cuDeviceGetMemPool")
     }
 
     fn default_pool(&self) -> Result<CUmemoryPool> {
-        let mut pool = ptr::null_mut();
-        // SAFETY: the device came from the driver, and the result is a live local.
-        unsafe { sys::cuDeviceGetDefaultMemPool(&mut pool, self.0.cu_device()) }
-            .during("cuDeviceGetDefaultMemPool")?;
-        Ok(pool)
+        // SAFETY: the device came from the driver.
+        unsafe { result::device::get_default_mem_pool(self.0.cu_device()) }
+            .during("cuDeviceGetDefaultMemPool")
     }
 
     fn create_pool(&self, max_size: usize) -> Result<CUmemoryPool> {
@@ -246,10 +266,8 @@ impl Gpu {
         // SAFETY: a location is a valid type and an id. Newer toolkits put the id in a union, so
         // it has no field name that works with all of them.
         properties.location = unsafe { mem::transmute::<[i32; 2], sys::CUmemLocation>(location) };
-        let mut pool = ptr::null_mut();
-        // SAFETY: both arguments are live locals, and the unused fields are zero as required.
-        unsafe { sys::cuMemPoolCreate(&mut pool, &properties) }.during("cuMemPoolCreate")?;
-        Ok(pool)
+        // SAFETY: the unused fields are zero, as required.
+        unsafe { mem_pool::create(&properties) }.during("cuMemPoolCreate")
     }
 }
 
@@ -267,13 +285,13 @@ fn keep_freed_memory(pool: CUmemoryPool) -> Result<()> {
 fn read(pool: CUmemoryPool, attribute: Attribute) -> Result<usize> {
     let mut value = 0u64;
     // SAFETY: callers pass a live pool, and an attribute that is a 64-bit integer.
-    unsafe { sys::cuMemPoolGetAttribute(pool, attribute, (&raw mut value).cast()) }
+    unsafe { mem_pool::get_attribute(pool, attribute, (&raw mut value).cast()) }
         .during("cuMemPoolGetAttribute")?;
     Ok(value as usize)
 }
 
 fn write(pool: CUmemoryPool, attribute: Attribute, mut value: u64) -> Result<()> {
     // SAFETY: callers pass a live pool, and an attribute that is a 64-bit integer.
-    unsafe { sys::cuMemPoolSetAttribute(pool, attribute, (&raw mut value).cast()) }
+    unsafe { mem_pool::set_attribute(pool, attribute, (&raw mut value).cast()) }
         .during("cuMemPoolSetAttribute")
 }

@@ -31,15 +31,11 @@ pub(crate) struct Module {
 impl Module {
     pub(crate) fn kernel(&self, device: &CudaDevice, name: &str) -> Result<Kernel> {
         platform::ensure_not_forked()?;
-        let stream = device.cuda_stream();
-        stream
-            .context()
-            .bind_to_thread()
-            .during("cuCtxSetCurrent")?;
+        super::bind(device)?;
         let function = device.get_or_load_custom_func(name, self.name, self.ptx)?;
         Ok(Kernel {
             function: function.into_cuda_function(),
-            stream,
+            stream: device.cuda_stream(),
         })
     }
 

@@ -166,7 +166,12 @@ impl<K: Kind> Typed<K> {
 
     fn open() -> Result<Device> {
         Self::availability()?;
-        device::device("cuda")
+        // The scope's own handle may be a stock one, whose stream is not ordered with ours.
+        let (scoped, gpu_id) = (device::current_device(), current_gpu()?);
+        match scoped.location() == (DeviceLocation::Cuda { gpu_id }) {
+            true => Ok(scoped),
+            false => device::device(gpu_id),
+        }
     }
 
     fn availability_on(ordinal: usize) -> Result<()> {

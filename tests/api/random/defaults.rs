@@ -119,3 +119,30 @@ fn threads_never_get_overlapping_draws() {
         Ok(())
     });
 }
+
+#[test]
+fn a_fork_leaves_other_threads_alone() {
+    alone_on_each_device(|device| {
+        random::manual_seed(7);
+        let mut earlier = random::default_generator(device)?;
+        let on_thread = |scopes: Option<accel::Scopes>| {
+            let work = || scopes.map_or_else(|| draw(device), |scopes| scopes.run(|| draw(device)));
+            thread::scope(|scope| scope.spawn(work).join().unwrap())
+        };
+        let (loaded, forked) = random::fork_rng(|| {
+            random::manual_seed(1);
+            let first = earlier.rand(33, DType::F64, device)?;
+            Ok((
+                on_thread(None)?,
+                [first, on_thread(Some(accel::Scopes::current()))?],
+            ))
+        })?;
+        for (seed, drawn) in [(7, [loaded, on_thread(None)?]), (1, forked)] {
+            let mut expected = Generator::new(seed);
+            for drawn in drawn {
+                assert_same(&drawn, &expected.rand(33, DType::F64, CPU)?);
+            }
+        }
+        Ok(())
+    });
+}

@@ -153,11 +153,18 @@ fn certain_outcomes_are_certain(device: &Device) -> Result<()> {
     ] {
         assert_eq!(values(&tensor), [value; 99]);
     }
-    let probabilities = Tensor::new(&[0.0, 1.0, -1.0, 2.0, f32::NAN], device)?;
-    assert_eq!(
-        values(&g.bernoulli_each(&probabilities)?),
-        [0.0, 1.0, 0.0, 1.0, 0.0]
-    );
+    let certain = Tensor::new(&[0f32, 1.0], device)?;
+    assert_same(&g.bernoulli_each(&certain)?, &certain);
+    for (bad, shown) in [(f32::NAN, "NaN"), (-1.0, "-1.0"), (2.0, "2.0")] {
+        let (probabilities, before) = (Tensor::new(&[1.0, bad], device)?, g.state());
+        let drawn = g.bernoulli_each(&probabilities);
+        if device.is_cpu() {
+            assert_fails(drawn, &["bernoulli_each", shown]);
+            assert_eq!(g.state(), before);
+        } else {
+            assert_same(&drawn?, &Tensor::new(&[1.0, f32::NAN], device)?);
+        }
+    }
     Ok(())
 }
 
@@ -166,9 +173,15 @@ fn empty_shapes_draw_nothing(device: &Device) -> Result<()> {
     for (_, draw) in every_draw() {
         assert_eq!(draw(&mut generator, 0, device)?.dims(), [0]);
     }
-    let empty = generator.rand((2, 0), DType::BF16, device)?;
-    assert_eq!(empty.dims(), [2, 0]);
-    assert_same(&generator.bernoulli_each(&empty)?, &empty);
+    for dims in [[2, 0], [0, 2]] {
+        let empty = generator.rand(&dims, DType::BF16, device)?;
+        assert_eq!(empty.dims(), dims);
+        assert_same(&generator.bernoulli_each(&empty)?, &empty);
+        let variable = candle_core::Var::from_tensor(&empty)?;
+        assert_same(&generator.dropout(&variable, 0.5)?, &empty);
+    }
+    let no_rows = generator.rand((0, 3), DType::F32, device)?;
+    assert_eq!(generator.multinomial(&no_rows, 2, false)?.dims(), [0, 2]);
     assert_eq!(generator.state(), Generator::new(1).state());
     assert_eq!(generator.randn((), DType::F64, device)?.rank(), 0);
     Ok(())

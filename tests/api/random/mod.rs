@@ -5,6 +5,7 @@ mod draws;
 mod layers;
 mod multinomial;
 mod replay;
+mod sharing;
 mod state;
 mod statistics;
 mod torch;

@@ -18,9 +18,9 @@ use candle_core::{Device, StorageRef, Tensor, Var};
 use super::gradients::{gradients_of, trainable};
 use crate::dispatch::is_fused;
 use crate::error::{Error, Result};
-use crate::exec::{detached_copy, moved};
+use crate::exec::{GradientUse, detached_copy, moved};
 use crate::ops::gradients::norm;
-use crate::runtime::{Finding, spoils_capture};
+use crate::runtime::{Finding, is_capturing, spoils_capture};
 use rates::Rates;
 pub(crate) use rule::Rule;
 pub(crate) use slot::Slot;
@@ -28,6 +28,8 @@ pub(crate) use slot::Slot;
 const OP: &str = Finding::SkippedSteps.op();
 /// So many skipped steps in a row are an error.
 const MAX_SKIPPED: u64 = 50;
+const TORN: &str =
+    "a step failed after it had updated some parameters; restore a TrainingState, or start again";
 
 /// What [`AdamW`](super::AdamW) and [`SGD`](super::SGD) keep from step to step, and lend to a
 /// [`TrainingState`](crate::nn::TrainingState).
@@ -36,6 +38,8 @@ pub struct OptimizerState {
     rates: Rates,
     /// The first also keeps the [`Tally`].
     shards: Vec<Shard>,
+    /// Whether a step failed after it had begun to change the parameters.
+    is_torn: bool,
 }
 
 /// The parameters of one group that one engine updates.
@@ -87,6 +91,7 @@ impl OptimizerState {
         let mut state = Self {
             rates: Rates::default(),
             shards: Vec::new(),
+            is_torn: false,
         };
         state.add_group(vars, rule)?;
         Ok(state)
@@ -180,6 +185,7 @@ impl OptimizerState {
 
     /// In the order of [`slots`](Self::slots).
     pub(crate) fn counts(&self) -> Result<Counts> {
+        self.ensure_whole()?;
         let steps = self
             .shards
             .iter()
@@ -197,7 +203,7 @@ impl OptimizerState {
             let steps = steps.by_ref().take(shard.slots.len()).collect();
             shard.engine.set_counts(Counts { tally, steps })?;
         }
-        self.rates = rates;
+        (self.rates, self.is_torn) = (rates, false);
         self.configure();
         Ok(())
     }
@@ -229,8 +235,17 @@ impl OptimizerState {
         self.shards.iter().map(of_shard).collect()
     }
 
+    fn ensure_whole(&self) -> Result<()> {
+        match self.is_torn {
+            true => Err(Error::argument(self.first().name(), TORN)),
+            false => Ok(()),
+        }
+    }
+
+    /// The fused updates allocate nothing, so whatever can fail in ordinary use comes before them.
     pub(super) fn step(&mut self, gradients: &GradStore) -> Result<()> {
         crate::runtime::aborted::refuse("an optimiser's step")?;
+        self.ensure_whole()?;
         self.rates.groups.iter().try_for_each(Rule::check)?;
         let found = self.gradients(gradients)?;
         let all = Vec::from_iter(found.iter().flat_map(|(_, gradients)| gradients).cloned());
@@ -250,12 +265,19 @@ impl OptimizerState {
         let copies = self.shards.iter().map(|shard| moved(&norm, shard.device()));
         let copies = copies.collect::<Result<Vec<_>>>()?;
         self.shards[0].engine.count(&norm)?;
+        GradientUse::Applied.note();
         for ((shard, (indices, gradients)), norm) in self.shards.iter_mut().zip(found).zip(copies) {
             let work = |(index, gradient): (usize, Tensor)| (index, &shard.slots[index], gradient);
-            shard.engine.update(
-                &Vec::from_iter(indices.into_iter().zip(gradients).map(work)),
-                &norm,
-            )?;
+            let work = Vec::from_iter(indices.into_iter().zip(gradients).map(work));
+            match shard.engine.update(&work, &norm) {
+                // A capture that fails runs none of its work.
+                Err(error) if !is_capturing() => {
+                    self.is_torn = true;
+                    let name = self.rates.groups[0].name();
+                    return Err(Error::argument(name, format!("{TORN}: {error}")));
+                }
+                outcome => outcome?,
+            }
         }
         Ok(())
     }

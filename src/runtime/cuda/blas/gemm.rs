@@ -4,6 +4,7 @@ use candle_core::{CudaDevice, DType};
 use cudarc::cublas::result::{self, CublasError};
 use cudarc::cublas::sys::{self, cublasComputeType_t, cublasOperation_t, cudaDataType};
 use cudarc::driver::sys::CUdeviceptr;
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::error::{During, Error, Result};
 
@@ -30,11 +31,8 @@ pub(crate) unsafe fn gemm(
     [a, b, c]: [Matrix; 3],
     accumulate: bool,
 ) -> Result<()> {
+    crate::runtime::bind(device)?;
     let stream = device.cuda_stream();
-    stream
-        .context()
-        .bind_to_thread()
-        .during("cuCtxSetCurrent")?;
     if c.rows == 0 || c.cols == 0 || a.cols == 0 && accumulate {
         return Ok(());
     }
@@ -55,14 +53,10 @@ pub(crate) unsafe fn gemm(
         true => cublasComputeType_t::CUBLAS_COMPUTE_32F_FAST_TF32,
         false => cublasComputeType_t::CUBLAS_COMPUTE_32F,
     };
-    if c.dtype != DType::F32 {
-        // By default cuBLAS may add up the parts of a long sum in the result's 16 bits.
-        let mode = sys::cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
-        // SAFETY: the device keeps its handle alive.
-        unsafe { sys::cublasSetMathMode(handle, mode) }
-            .result()
-            .map_err(failed("cublasSetMathMode"))?;
-    }
+    // SAFETY: the device keeps its handle alive.
+    let _mode = (c.dtype != DType::F32)
+        .then(|| unsafe { WideSums::on(handle) })
+        .transpose()?;
     let (alpha, beta) = (1f32, f32::from(accumulate));
     // cuBLAS reads by columns, so it is asked for `cᵀ = bᵀ aᵀ`.
     // SAFETY: the scalars are read before the call returns, and the caller answers for the matrices.
@@ -90,6 +84,52 @@ pub(crate) unsafe fn gemm(
         )
     }
     .map_err(failed("cublasGemmEx"))
+}
+
+/// By default cuBLAS may add up the parts of a long sum in a result's 16 bits. This forbids that
+/// while it lives, and then gives candle's handle its own mode back.
+struct WideSums {
+    handle: sys::cublasHandle_t,
+    /// A `cublasMath_t`, or several joined.
+    before: u32,
+    _turn: MutexGuard<'static, ()>,
+}
+
+impl WideSums {
+    /// # Safety
+    /// The handle outlives the result.
+    unsafe fn on(handle: sys::cublasHandle_t) -> Result<Self> {
+        static TURN: Mutex<()> = Mutex::new(());
+        let (turn, mut before) = (TURN.lock(), 0u32);
+        // SAFETY: the caller answers for the handle, and a mode has 32 bits.
+        unsafe { sys::cublasGetMathMode(handle, (&raw mut before).cast()) }
+            .result()
+            .map_err(failed("cublasGetMathMode"))?;
+        let guard = Self {
+            handle,
+            before,
+            _turn: turn,
+        };
+        guard.set(sys::cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION as u32)?;
+        Ok(guard)
+    }
+
+    fn set(&self, mode: u32) -> Result<()> {
+        unsafe extern "C" {
+            /// cudarc's takes an enum, which cannot hold a mode that is joined with a flag.
+            fn cublasSetMathMode(handle: sys::cublasHandle_t, mode: u32) -> sys::cublasStatus_t;
+        }
+        // SAFETY: the handle is live, and the mode is one of cuBLAS's own.
+        unsafe { cublasSetMathMode(self.handle, mode) }
+            .result()
+            .map_err(failed("cublasSetMathMode"))
+    }
+}
+
+impl Drop for WideSums {
+    fn drop(&mut self) {
+        self.set(self.before).unwrap_or_else(crate::runtime::defer);
+    }
 }
 
 impl Matrix {

@@ -1,5 +1,8 @@
 //! Graphs. A capture swallows other threads' work, so each GPU test has a process of its own.
 
+mod failures;
+mod repetition;
+
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::thread;
 use std::time::Duration;
@@ -69,6 +72,10 @@ fn inputs_and_outputs_may_have_any_dtype_and_layout_but_keep_their_shapes() {
         let mut inputs = Vec::new();
         for dtype in DTYPES {
             inputs.extend(views(&counting(dtype)?.to_device(device)?)?);
+        }
+        for dims in [[5, 0], [0, 5]] {
+            let empty = accel::zeros(&dims, DType::F32)?;
+            inputs.extend([empty.t()?, empty]);
         }
         for _ in 0..3 {
             let outputs = echo.run(&inputs.iter().collect::<Vec<_>>())?;
@@ -163,6 +170,12 @@ fn a_capture_that_fails_or_panics_leaves_the_gpu_usable() {
                 Err(_) => assert_eq!(words, ""),
             }
             *graph.state_mut() = false;
+            // These leave no graph to show what the step did, or let it go on past a refusal.
+            if ["", "CAPTURE", "manual_seed cannot"].contains(&words) {
+                assert_fails(graph.run(&[&x]), &["an earlier run failed"]);
+                assert_same(&x.to_device(&gpu)?.neg()?, &x.neg()?);
+                continue;
+            }
             for _ in 0..3 {
                 assert_same(&graph.run(&[&x])?[0], &(&x * 2.0)?);
             }
@@ -199,7 +212,7 @@ fn another_thread_waits_for_the_capture() {
         let mut graph = graph(&accel::device(0)?, Vec::new(), |threads, inputs| {
             threads.push(thread::spawn(cuda::empty_cache));
             thread::sleep(Duration::from_millis(100));
-            assert!(threads.len() == 1 || !threads[1].is_finished());
+            assert!(threads.len() == 1 || !threads[threads.len() - 1].is_finished());
             Ok(vec![inputs[0].neg()?])
         });
         for index in 0..3 {
@@ -256,9 +269,14 @@ fn a_bad_learning_rate_never_reaches_the_weights() {
         let (mut graph, x) = (graph(device, model(device)?, train_step), batch(0)?);
         (0..3).try_for_each(|_| graph.run(&[&x]).map(drop))?;
         let before = graph.state().0.copy()?;
-        graph.state_mut().1.set_learning_rate(f64::NAN);
-        assert!(graph.run(&[&x]).is_err());
+        for rate in [f64::NAN, -1e-9, -1e-9] {
+            graph.state_mut().1.set_learning_rate(rate);
+            assert_fails(graph.run(&[&x]), &["AdamW", "lr must be in"]);
+        }
         assert_same(&graph.state().0, &before);
+        graph.state_mut().1.set_learning_rate(0.1);
+        graph.run(&[&x])?;
+        assert_eq!(graph.state().1.steps()?, 4);
         Ok(())
     });
 }
@@ -275,6 +293,46 @@ fn dropping_an_older_tensor_in_a_capture_is_explained() {
             graph.run(&[&batch(0)?]),
             &["dropped a tensor that was made before"],
         );
+        Ok(())
+    });
+}
+
+#[test]
+fn the_step_gets_copies_of_its_inputs() {
+    on_cpu_and_gpu(|device| {
+        let mut graph = graph(device, (), |(), inputs| {
+            inputs[0].slice_set(&(&inputs[0] * 2.0)?, 0, 0)?;
+            Ok(inputs.to_vec())
+        });
+        let x = Tensor::new(&[1f32, 2.], device)?;
+        for _ in 0..4 {
+            assert_eq!(values(&graph.run(&[&x])?[0]), [2.0, 4.0]);
+            assert_eq!(values(&x), [1.0, 2.0]);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_backward_pass_through_a_run_is_an_error() {
+    on_cpu_and_gpu(|device| {
+        let (weight, x) = (model(device)?.0, batch(0)?.to_device(device)?);
+        let mut layer = graph(device, (), |(), x| {
+            Ok(vec![(&x[0] * &*weight)?, x[0].neg()?])
+        });
+        let mut training = graph(device, model(device)?, train_step);
+        let refusal = ["Graph::run", "no backward pass"];
+        for _ in 0..4 {
+            let outputs = layer.run(&[&x])?;
+            assert_fails(outputs[0].sum_all()?.backward(), &refusal);
+            assert!(!outputs[1].track_op());
+            assert_fails(layer.run(&[&weight])?[1].sum_all()?.backward(), &refusal);
+            assert!(accel::no_grad(
+                || Ok(!layer.run(&[&weight])?[0].track_op())
+            )?);
+            // So that a sum of its losses builds no chain.
+            assert!(!training.run(&[&x])?[0].track_op());
+        }
         Ok(())
     });
 }
