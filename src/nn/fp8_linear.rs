@@ -37,6 +37,8 @@ pub struct Fp8Linear {
     emulated: bool,
 }
 
+crate::exec::holds_tensors!(Fp8Linear { linear });
+
 impl Fp8Linear {
     /// A tensorwise layer with a weight of `[out, in]` and a bias of `[out]`.
     pub fn new(weight: Tensor, bias: Option<Tensor>) -> Self {

@@ -7,7 +7,7 @@ use candle_core::{DType, Storage, Tensor};
 use super::{Linear, fp8};
 use crate::dispatch::{self, Backward, Gradients, Op, Precision, tensor_from};
 use crate::error::Result;
-use crate::exec::copied_storage;
+use crate::exec::{HoldsTensors, copied_storage};
 use crate::ops::column_sums::column_sums;
 use crate::ops::narrow::Narrow;
 use crate::ops::product::Form;
@@ -17,6 +17,15 @@ use crate::tensor::converted;
 pub(crate) enum Weight {
     Wide(Tensor),
     Narrow(Arc<Narrow>),
+}
+
+impl HoldsTensors for Weight {
+    fn visit_tensors(&mut self, visit: &mut dyn FnMut(&mut Tensor)) {
+        match self {
+            Self::Wide(weight) => visit(weight),
+            Self::Narrow(weight) => Arc::make_mut(weight).visit_tensors(visit),
+        }
+    }
 }
 
 impl Weight {

@@ -15,7 +15,7 @@ use super::embedding::Embedding;
 use super::product::{Form, Job};
 use crate::dispatch::{self, kernel, tensor_from};
 use crate::error::Result;
-use crate::exec::moved;
+use crate::exec::{HoldsTensors, moved, visit_broadcast};
 use crate::fp8::{Format, Quantized, Scaling};
 use crate::runtime::refuse_in_capture;
 use crate::tensor::{full_on, zeros_on};
@@ -23,7 +23,7 @@ use pack::{Arrangement, Parts};
 
 const OP: &str = "narrow weight";
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Narrow {
     arrangement: Arrangement,
     format: Format,
@@ -33,6 +33,19 @@ pub(crate) struct Narrow {
     picks: Option<Tensor>,
     outline: Tensor,
     wide: OnceLock<Tensor>,
+}
+
+impl HoldsTensors for Narrow {
+    fn visit_tensors(&mut self, visit: &mut dyn FnMut(&mut Tensor)) {
+        let before = self.codes.id();
+        visit(&mut self.codes);
+        visit(&mut self.scales);
+        self.picks.visit_tensors(visit);
+        visit_broadcast(&mut self.outline, visit);
+        if self.codes.id() != before {
+            self.wide.take();
+        }
+    }
 }
 
 impl Narrow {
