@@ -306,12 +306,14 @@ impl fmt::Display for Location {
     }
 }
 
-/// Prints a size in MiB or GiB.
+/// Prints a size in bytes, KiB, MiB or GiB.
 pub(crate) struct Bytes(pub usize);
 
 impl fmt::Display for Bytes {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.0 as f64 / f64::from(1 << 20) {
+            _ if (1..1 << 10).contains(&self.0) => write!(f, "{} B", self.0),
+            mib @ ..1.0 if self.0 > 0 => write!(f, "{:.2} KiB", mib * 1024.0),
             mib @ ..1024.0 => write!(f, "{mib:.2} MiB"),
             mib => write!(f, "{:.2} GiB", mib / 1024.0),
         }
