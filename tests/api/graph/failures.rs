@@ -8,18 +8,18 @@ use crate::support::*;
 
 const MIB: usize = 1 << 20;
 
+type Step = Box<dyn FnMut(&mut AdamW, &[Tensor]) -> Outputs>;
+
 /// Takes a step and a draw, and gives `bytes` of output.
-fn training(
-    gpu: &Device,
-    bytes: usize,
-) -> Result<accel::Graph<AdamW, impl FnMut(&mut AdamW, &[Tensor]) -> Outputs + use<>>> {
+fn training(gpu: &Device, bytes: usize) -> Result<accel::Graph<AdamW, Step>> {
     let weight = Var::ones(8, DType::F32, gpu)?;
     let optimiser = AdamW::new_lr(vec![weight.clone()], 0.1)?;
-    Ok(graph(gpu, optimiser, move |optimiser, _| {
+    let step: Step = Box::new(move |optimiser, _| {
         let output = accel::zeros(bytes, DType::U8)?;
         optimiser.backward_step(&nn::dropout(&weight, 0.5)?.sum_all()?)?;
         Ok(vec![output])
-    }))
+    });
+    Ok(graph(gpu, optimiser, step))
 }
 
 #[test]
