@@ -43,7 +43,7 @@ impl<'a> Target<'a> {
     }
 }
 
-/// Lends `tensor`'s storage to `body`, unless it is empty.
+/// Lends `tensor`'s storage to `body`.
 pub(crate) fn edit(
     op: &'static str,
     tensor: &Tensor,
@@ -53,9 +53,10 @@ pub(crate) fn edit(
         return Err(no_kernel(op, tensor.device()));
     }
     // candle takes the strides of a `[5, 0]` tensor for a broadcast, and refuses it.
-    if tensor.elem_count() == 0 {
-        return Ok(());
-    }
+    let flat = (tensor.elem_count() == 0)
+        .then(|| tensor.detach().flatten_all())
+        .transpose()?;
+    let tensor = flat.as_ref().unwrap_or(tensor);
     Ok(tensor.inplace_op1(&Edit(op, Cell::new(Some(body))))?)
 }
 
