@@ -3,7 +3,6 @@
 
 use candle_core::CudaDevice;
 use candle_core::backend::BackendDevice;
-use candle_core::quantized::cuda::set_force_dmmv;
 use parking_lot::Mutex;
 
 use super::{ordinal, registered};
@@ -101,7 +100,7 @@ impl PlainQuantized {
     fn new() -> Self {
         let mut count = PLAIN_QUANTIZED.lock();
         *count += 1;
-        set_force_dmmv(true);
+        platform::quantized::force_dmmv(true);
         Self(())
     }
 }
@@ -110,6 +109,6 @@ impl Drop for PlainQuantized {
     fn drop(&mut self) {
         let mut count = PLAIN_QUANTIZED.lock();
         *count -= 1;
-        set_force_dmmv(*count > 0);
+        platform::quantized::force_dmmv(*count > 0);
     }
 }

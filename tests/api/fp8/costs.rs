@@ -71,7 +71,7 @@ fn a_graph_replays_casts_with_fresh_scales() {
             }
         }
         assert!(graph.is_captured());
-        assert_eq!(graph.into_state(), 2);
+        assert_eq!(graph.into_state(), 4);
         Ok(())
     });
 }
