@@ -93,6 +93,8 @@ def main() -> None:
         parser.error("strip, from binutils, is not on the PATH")
     args.out.parent.mkdir(parents=True, exist_ok=True)
 
+    # The card's machine may have two. If not, those tests say so.
+    os.environ["TEST_TWO_GPUS"] = "1"
     executables = {
         "tests": processes.cargo_build(
             {"lib", "test"}, "test", "--no-run", "--features=cuda", "--lib", "--test=api"

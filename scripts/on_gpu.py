@@ -28,6 +28,8 @@ BUNDLE = Path(__file__).resolve().parent
 TOOLKIT = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
 SANITIZER_TOOLS = ["memcheck", "racecheck"]
 EXCERPT_LINES = 100
+# How a test fails when this machine lacks what it needs.
+CANNOT_RUN = re.compile(r"^cannot run here: (.*)$", re.M)
 IS_REHEARSAL = "GPUSIM" in os.environ
 
 
@@ -128,12 +130,9 @@ class Target:
             tally.outcomes.update(
                 {name: outcomes.get(name, ("unfinished", ran.cause())) for name in names}
             )
-            failures = re.findall(
-                r"^---- \S+ stdout ----$.*?(?=^---- \S+ stdout|^failures:\n    )",
-                ran.stdout,
-                re.M | re.S,
-            )
-            tally.problems.extend(f"A failure:\n\n{verbatim(failure)}" for failure in failures[:10])
+            failures = [output for _, output in failures_of(ran)]
+            faults = [output for output in failures if not CANNOT_RUN.search(output)]
+            tally.problems.extend(f"A failure:\n\n{verbatim(fault)}" for fault in faults[:10])
             if ran.status and not failures:
                 tally.problems.append(
                     f"{text(binary.name)} ended with status {ran.status}: {text(ran.cause())}"
@@ -243,6 +242,12 @@ class Target:
         )
 
 
+def failures_of(ran: processes.Outcome) -> list[tuple[str, str]]:
+    """Each failed test's name and output."""
+    pattern = r"^---- (\S+) stdout ----$.*?(?=^---- \S+ stdout|^failures:\n    )"
+    return [(found[1], found[0]) for found in re.finditer(pattern, ran.stdout, re.M | re.S)]
+
+
 def read_outcomes(ran: processes.Outcome) -> dict[str, tuple[str, str]]:
     words = {"ok": "passed", "FAILED": "failed", "ignored": "skipped"}
     # A failed test's output, further down, may quote the lines of a process that it started.
@@ -251,9 +256,9 @@ def read_outcomes(ran: processes.Outcome) -> dict[str, tuple[str, str]]:
         r"^test (\S+) (?:- should panic )?\.\.\. (ok|FAILED|ignored),? ?(.*)$", lines, re.M
     )
     outcomes = {name: (words[word], why) for name, word, why in found}
-    for name, why in re.findall(r"^skipped (\S+): (.*)$", ran.stderr, re.M):
-        if outcomes.get(name, ("",))[0] == "passed":
-            outcomes[name] = ("skipped", why)
+    for name, output in failures_of(ran):
+        if why := CANNOT_RUN.search(output):
+            outcomes[name] = ("skipped", why[1])
     return outcomes
 
 

@@ -16,7 +16,7 @@ use safetensors::{Dtype, SafeTensors};
 use serde_json::{Value, json};
 
 use crate::fp8::{recipes, sample};
-use crate::support::{Result, assert_fails, assert_same, skip, test_file};
+use crate::support::{Result, assert_fails, assert_same, cannot_run, test_file};
 
 on_each_device!(every_recipe_comes_back_as_it_was_saved);
 
@@ -188,8 +188,7 @@ fn version_1_is_read_and_written_as_in_the_fixture() -> Result<()> {
 #[ignore = "needs PYTHON to name an interpreter with torch and safetensors"]
 fn pytorch_reads_the_same_values() -> Result<()> {
     let Some(python) = std::env::var_os("PYTHON") else {
-        skip("PYTHON is not set");
-        return Ok(());
+        cannot_run("PYTHON is not set");
     };
     let folder = tempfile::tempdir()?;
     let (ours, theirs) = (folder.path().join("ours"), folder.path().join("theirs"));

@@ -196,6 +196,7 @@ fn bad_inputs_are_refused(device: &Device) -> Result<()> {
 }
 
 #[test]
+#[needs(gpu)]
 fn a_graph_replays_both_passes() {
     Process::with_gpus(1).run(|| {
         let gpu = accel::device(0)?;
@@ -222,6 +223,7 @@ fn a_graph_replays_both_passes() {
 }
 
 #[test]
+#[needs(gpusim, gpu)]
 fn only_the_wanted_gradients_are_computed() {
     Process::simulated().run(|| {
         let gpu = accel::device(0)?;
@@ -241,6 +243,7 @@ fn only_the_wanted_gradients_are_computed() {
 }
 
 #[test]
+#[needs(gpu)]
 fn calls_in_a_recurrence_do_not_each_keep_the_weights_codes() {
     Process::with_gpus(1).run(|| {
         let (gpu, side, calls) = (accel::device(0)?, 256, 20);

@@ -1,6 +1,8 @@
 //! Tests of the public API. One body serves the CPU and the GPU.
 
 #[macro_use]
+extern crate needs;
+#[macro_use]
 mod support;
 
 mod attention;
@@ -26,3 +28,10 @@ mod timer;
 mod training;
 mod transfer;
 mod typed;
+
+// `needs` reads these, and this makes cargo compile the tests again when one changes.
+const _: [Option<&str>; 3] = [
+    option_env!("GPUSIM"),
+    option_env!("TEST_TWO_GPUS"),
+    option_env!("CUDA_COMPUTE_CAP"),
+];

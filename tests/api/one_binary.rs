@@ -8,7 +8,7 @@ use candle_accelerator::{self as accel, Error, Unavailable, cuda, platform};
 use candle_core::{DType, Device, Tensor};
 
 use crate::platform::machine;
-use crate::support::{Process, Result, assert_fails, sim, skip, values};
+use crate::support::{Process, Result, assert_fails, cannot_run, sim, values};
 
 /// Part of the file name of every library that a machine may lack.
 const LIBRARIES: [&str; 7] = [
@@ -22,11 +22,10 @@ const LIBRARIES: [&str; 7] = [
 ];
 
 /// A simulated machine without these libraries. Empty files take their names, so that copies
-/// which the system may have are out of reach too. `None` after reporting a skip.
-fn lacking(name: &str, missing: &[&str]) -> Option<Process> {
+/// which the system may have are out of reach too.
+fn lacking(name: &str, missing: &[&str]) -> Process {
     if option_env!("BUILD_LAZY_LIBRARIES").is_none() {
-        skip("needs lazy linking");
-        return None;
+        cannot_run("needs lazy linking");
     }
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
     let mut path: Vec<PathBuf> =
@@ -41,7 +40,7 @@ fn lacking(name: &str, missing: &[&str]) -> Option<Process> {
         }
         path.insert(0, folder);
     }
-    Some(Process::simulated().env("LD_LIBRARY_PATH", env::join_paths(path).unwrap()))
+    Process::simulated().env("LD_LIBRARY_PATH", env::join_paths(path).unwrap())
 }
 
 /// Checks that the program says why it has no GPU, and carries on with the CPU.
@@ -70,30 +69,31 @@ fn falls_back(process: Process, is_reason: fn(&Unavailable) -> bool, words: &[&s
 }
 
 #[test]
+#[needs(gpusim, gpu)]
 fn with_no_libraries() {
-    if let Some(process) = lacking("no-libraries", &LIBRARIES) {
-        let is_reason = |reason: &_| matches!(reason, Unavailable::NoDriver { .. });
-        falls_back(
-            process,
-            is_reason,
-            &["libcuda.so.1", "install NVIDIA's driver"],
-        );
-    }
+    let process = lacking("no-libraries", &LIBRARIES);
+    let is_reason = |reason: &_| matches!(reason, Unavailable::NoDriver { .. });
+    falls_back(
+        process,
+        is_reason,
+        &["libcuda.so.1", "install NVIDIA's driver"],
+    );
 }
 
 #[test]
+#[needs(gpusim, gpu)]
 fn with_a_driver_but_no_toolkit() {
-    if let Some(process) = lacking("no-toolkit", &LIBRARIES[2..]) {
-        let is_reason = |reason: &_| matches!(reason, Unavailable::MissingLibraries { .. });
-        falls_back(
-            process,
-            is_reason,
-            &["libcublas.so.", "libcurand.so.", "LD_LIBRARY_PATH"],
-        );
-    }
+    let process = lacking("no-toolkit", &LIBRARIES[2..]);
+    let is_reason = |reason: &_| matches!(reason, Unavailable::MissingLibraries { .. });
+    falls_back(
+        process,
+        is_reason,
+        &["libcublas.so.", "libcurand.so.", "LD_LIBRARY_PATH"],
+    );
 }
 
 #[test]
+#[needs(gpusim, gpu)]
 fn with_a_stub_driver() {
     for nvml in ["0", "1"] {
         let process = Process::simulated()
@@ -108,6 +108,7 @@ fn with_a_stub_driver() {
 }
 
 #[test]
+#[needs(gpusim, gpu)]
 fn with_no_gpus() {
     let process = Process::simulated().env("GPUSIM_GPUS", "0").may_complain();
     falls_back(
@@ -118,6 +119,7 @@ fn with_no_gpus() {
 }
 
 #[test]
+#[needs(gpusim, gpu)]
 fn with_every_gpu_hidden() {
     for (name, value) in [("CUDA_VISIBLE_DEVICES", ""), ("CUDA_DEVICE_ORDER", "pci")] {
         let process = Process::simulated().env(name, value).may_complain();
@@ -127,6 +129,7 @@ fn with_every_gpu_hidden() {
 }
 
 #[test]
+#[needs(gpusim, gpu)]
 fn with_a_driver_that_will_not_start() {
     let process = Process::simulated()
         .env("GPUSIM_FAIL", "cuInit:803")
@@ -139,7 +142,7 @@ fn with_a_driver_that_will_not_start() {
 fn with_gpus_that_cannot_run_the_target() {
     let target = env!("BUILD_TARGET");
     if target == "75" {
-        return skip("needs a GPU older than the target");
+        cannot_run("needs a GPU older than the target");
     }
     let built_for = format!("built for {}.{}", &target[..1], &target[1..2]);
     let words = ["capability 7.5", &built_for, "CUDA_COMPUTE_CAP=75"];
@@ -163,6 +166,7 @@ fn with_gpus_that_cannot_run_the_target() {
 }
 
 #[test]
+#[needs(gpu)]
 fn a_stock_handle_works_before_any_call_of_ours() {
     Process::with_gpus(1).run(|| {
         let x = Tensor::new(&[[1f32, 2.], [3., 4.]], &Device::new_cuda(0)?)?;
@@ -179,12 +183,11 @@ fn a_stock_handle_works_before_any_call_of_ours() {
 
 /// Each kind of stub gives a value that is valid for its type.
 #[test]
+#[needs(gpusim, gpu)]
 fn calls_into_a_missing_library_fail_cleanly() {
     use cudarc::{cublas, cublaslt, curand, driver, nvrtc};
 
-    let Some(process) = lacking("no-libraries-for-cudarc", &LIBRARIES) else {
-        return;
-    };
+    let process = lacking("no-libraries-for-cudarc", &LIBRARIES);
     process.run(|| {
         assert_fails(Device::new_cuda(0), &["CUDA_ERROR_STUB_LIBRARY"]);
         assert_fails(driver::result::init(), &["CUDA_ERROR_STUB_LIBRARY"]);
@@ -221,6 +224,7 @@ fn in_a_fork(body: impl FnOnce() -> Result<()>) {
 }
 
 #[test]
+#[needs(gpu)]
 fn a_fork_after_the_driver_started_is_an_error() {
     Process::with_gpus(1).run(|| {
         let device = accel::device(0)?;

@@ -5,7 +5,7 @@ use candle_accelerator::platform::{self, Link, Source};
 use candle_accelerator::{self as accel, Error, Unavailable};
 use candle_core::{DType, Tensor};
 
-use crate::support::{Process, Result, assert_fails, has_gpus, sim};
+use crate::support::{Process, Result, assert_fails, require_gpus, sim};
 
 const LIST: &str = "CUDA_VISIBLE_DEVICES";
 const ORDER: &str = "CUDA_DEVICE_ORDER";
@@ -118,6 +118,7 @@ const INDEX_ROWS: [(Option<&str>, &[usize]); 15] = [
 ];
 
 #[test]
+#[needs(gpusim)]
 fn ordinals_on_a_uniform_machine() {
     check_lists(
         FOUR,
@@ -127,11 +128,13 @@ fn ordinals_on_a_uniform_machine() {
 }
 
 #[test]
+#[needs(gpusim)]
 fn ordinals_on_a_mixed_machine_in_pci_order() {
     check_lists(MIXED, "PCI_BUS_ID", &[&INDEX_ROWS[..], &UUID_ROWS].concat());
 }
 
 #[test]
+#[needs(gpusim)]
 fn ordinals_on_a_mixed_machine_fastest_first() {
     let fastest_first = [1, 3, 2, 0];
     let physical = |places: &[usize]| Vec::from_iter(places.iter().map(|&at| fastest_first[at]));
@@ -145,6 +148,7 @@ fn ordinals_on_a_mixed_machine_fastest_first() {
 }
 
 #[test]
+#[needs(gpusim)]
 fn both_sources_give_the_same_facts() {
     for (nvml, source) in [("1", Source::Nvml), ("0", Source::Driver)] {
         let process = machine("t4,h100").env("GPUSIM_MEMORY", "2G");
@@ -169,6 +173,7 @@ fn both_sources_give_the_same_facts() {
 }
 
 #[test]
+#[needs(gpusim)]
 fn without_nvml_physical_ids_come_from_the_list() {
     let process = machine(FOUR).env("GPUSIM_NVML", "0");
     process.env(LIST, "3,1").run(|| {
@@ -180,6 +185,7 @@ fn without_nvml_physical_ids_come_from_the_list() {
 }
 
 #[test]
+#[needs(gpusim)]
 fn nvml_starts_once_and_the_driver_not_at_all() {
     machine(FOUR).env(LIST, "3,1").run(|| {
         std::thread::scope(|scope| {
@@ -202,6 +208,7 @@ fn nvml_starts_once_and_the_driver_not_at_all() {
 }
 
 #[test]
+#[needs(gpusim)]
 fn links_between_gpus() {
     let cases = [
         ("GPUSIM_NVSWITCH", "0", Link::NvLink),
@@ -233,6 +240,7 @@ fn links_between_gpus() {
 }
 
 #[test]
+#[needs(gpusim)]
 fn warnings_name_the_variable() {
     let cases: [(_, _, _, &[&str]); 7] = [
         (
@@ -280,11 +288,9 @@ fn the_build_decides_what_cuda_reports() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+#[needs(gpu)]
 fn properties_agree_with_the_platform() -> Result<()> {
-    if !has_gpus(1) {
-        return Ok(());
-    }
+    require_gpus(1);
     let (context, platform) = (StandardCudaContext, platform::current());
     assert!(context.is_available() && cuda::version() <= Some(platform.driver_version()?));
     assert_eq!(context.device_count(), platform.device_count());
@@ -305,7 +311,7 @@ fn properties_agree_with_the_platform() -> Result<()> {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+#[needs(gpusim, gpu)]
 fn asking_opens_no_unused_gpu() {
     let ask = || -> Result<()> {
         cuda::properties("cuda")?;
@@ -328,7 +334,7 @@ fn asking_opens_no_unused_gpu() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+#[needs(gpusim, gpu)]
 fn memory_info_sees_an_allocation_from_either_source() {
     for nvml in ["1", "0"] {
         let process = Process::simulated().env("GPUSIM_GPUS", "2");
@@ -348,7 +354,7 @@ fn memory_info_sees_an_allocation_from_either_source() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+#[needs(gpusim, gpu)]
 fn a_failing_driver_call_is_an_error_and_leaves_no_context() {
     Process::simulated()
         .env("GPUSIM_NVML", "0")
@@ -375,7 +381,7 @@ fn a_failing_driver_call_is_an_error_and_leaves_no_context() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+#[needs(gpusim, gpu)]
 fn only_the_first_question_reaches_the_driver() {
     const MARK: &str = "<mark>";
     let trace = Process::simulated()
@@ -400,6 +406,7 @@ fn only_the_first_question_reaches_the_driver() {
 }
 
 #[test]
+#[needs(gpusim)]
 fn the_doctor_describes_the_machine_and_opens_nothing() {
     for nvml in ["1", "0"] {
         let process = machine(MIXED)

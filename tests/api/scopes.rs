@@ -88,6 +88,7 @@ fn the_standard_context_uses_real_scopes(device: &Device) -> Result<()> {
 }
 
 #[test]
+#[needs(gpu)]
 fn threads_that_open_a_gpu_at_once_share_one_handle() {
     Process::with_gpus(1).run(|| {
         let barrier = Barrier::new(8);
@@ -103,10 +104,9 @@ fn threads_that_open_a_gpu_at_once_share_one_handle() {
 }
 
 #[test]
+#[needs(two_gpus)]
 fn every_form_names_the_same_handle() -> Result<()> {
-    let Some([_, gpu]) = gpus() else {
-        return Ok(());
-    };
+    let [_, gpu] = gpus();
     let handles = [
         accel::device(" CUDA:1 ")?,
         accel::device(String::from("cuda:1"))?,
@@ -122,6 +122,7 @@ fn every_form_names_the_same_handle() -> Result<()> {
 }
 
 #[test]
+#[needs(gpu)]
 fn a_stock_handle_is_used_as_it_is() {
     Process::with_gpus(1).run(|| {
         let stock = Device::new_cuda(0)?;
@@ -137,6 +138,7 @@ fn a_stock_handle_is_used_as_it_is() {
 }
 
 #[test]
+#[needs(gpusim, gpu)]
 fn bad_devices_are_shown() {
     for spec in ["cuda:-1", "cuda:", "tpu"] {
         assert_fails(accel::device(spec), &[spec]);
@@ -153,6 +155,7 @@ fn bad_devices_are_shown() {
 }
 
 #[test]
+#[needs(gpusim, gpu)]
 fn the_current_gpu_follows_the_rank_then_scopes_and_selections() {
     Process::simulated()
         .env("GPUSIM_GPUS", "4")
@@ -185,6 +188,7 @@ fn the_current_gpu_follows_the_rank_then_scopes_and_selections() {
 }
 
 #[test]
+#[needs(gpusim, gpu)]
 fn a_scope_opens_only_its_gpu_and_then_makes_no_driver_call() {
     Process::simulated().run(|| {
         drop(accel::set_device("cuda:1")?);
@@ -207,6 +211,7 @@ fn a_scope_opens_only_its_gpu_and_then_makes_no_driver_call() {
 }
 
 #[test]
+#[needs(gpu)]
 fn detection_reads_the_real_environment() {
     Process::new().env("CANDLE_DEVICE", "cuda:999").run(|| {
         let error = accel::detect_default_device().unwrap_err();
@@ -229,7 +234,7 @@ fn detection_reads_the_real_environment() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs CUDA")]
+#[needs(gpu)]
 fn typed_tensors_follow_a_scopes_stock_handle() {
     Process::with_gpus(1).run(|| {
         let stock = Device::new_cuda(0)?;

@@ -52,10 +52,9 @@ fn a_closure_is_timed(device: &Device) -> Result<()> {
 }
 
 #[test]
+#[needs(two_gpus)]
 fn timers_on_two_gpus_overlap() -> Result<()> {
-    let Some([first, second]) = gpus() else {
-        return Ok(());
-    };
+    let [first, second] = gpus();
     let (a, b) = (Timer::start(first)?, Timer::start(second)?);
     thread::sleep(PAUSE);
     assert!(a.stop()?.min(b.stop()?) > PAUSE / 2);

@@ -127,6 +127,7 @@ fn between_two_gpus() -> Result<()> {
 }
 
 #[test]
+#[needs(gpusim, gpu)]
 fn copies_between_gpus_are_safe_with_and_without_peer_access() {
     Process::with_gpus(2).run(between_two_gpus);
     Process::simulated()
@@ -138,6 +139,7 @@ fn copies_between_gpus_are_safe_with_and_without_peer_access() {
 }
 
 #[test]
+#[needs(gpu)]
 fn copies_to_and_from_a_stock_handle_are_ordered() {
     Process::with_gpus(1).run(|| {
         let (ours, stock) = (accel::device(0)?, Device::new_cuda(0)?);
@@ -148,6 +150,7 @@ fn copies_to_and_from_a_stock_handle_are_ordered() {
 }
 
 #[test]
+#[needs(gpu)]
 fn a_failure_leaves_the_value_as_it_was() {
     Process::with_gpus(1).may_complain().run(|| {
         cuda::set_memory_limit(0, 32 << 20)?;
@@ -169,6 +172,7 @@ fn a_failure_leaves_the_value_as_it_was() {
 }
 
 #[test]
+#[needs(gpusim, gpu)]
 fn an_upload_waits_for_no_compute() {
     Process::simulated().env("GPUSIM_LAZY", "1").run(|| {
         let gpu = accel::device(0)?;
@@ -194,6 +198,7 @@ fn an_upload_waits_for_no_compute() {
 }
 
 #[test]
+#[needs(gpusim, gpu)]
 fn pinned_memory_is_bounded() {
     Process::simulated().env("GPUSIM_LAZY", "1").run(|| {
         let batch = accel::ones(40 << 20, DType::U8)?;
@@ -285,11 +290,9 @@ fn narrow_and_adapted_layers_move(device: &Device) -> Result<()> {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs CUDA")]
+#[needs(two_gpus)]
 fn training_with_a_stale_copy_of_a_variable_is_an_error() -> Result<()> {
-    let Some([first, second]) = gpus() else {
-        return Ok(());
-    };
+    let [first, second] = gpus();
     for (from, to) in [(&CPU, &first), (&first, &CPU), (&first, &second)] {
         let weight = Var::ones((1, 2), DType::F32, from)?;
         let mut layer = nn::Linear::new(weight.as_tensor().clone(), None);

@@ -12,7 +12,7 @@ use half::{bf16, f16};
 use rand::prelude::*;
 
 use crate::platform::machine;
-use crate::support::{Process, Result, assert_fails, gpus, has_gpus, sim, values};
+use crate::support::{Process, Result, assert_fails, gpus, require_gpus, sim, values};
 
 macro_rules! for_each_kind {
     ($name:ident => $body:expr) => {
@@ -166,7 +166,7 @@ fn is_expected<K: Kind>() -> bool {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+#[needs(gpu)]
 fn every_kind_is_made_and_read_back() -> Result<()> {
     fn check<K: Kind<Value: Value>>() -> Result<()> {
         if !is_expected::<K>() {
@@ -194,14 +194,13 @@ fn every_kind_is_made_and_read_back() -> Result<()> {
         assert_fails(Typed::<K>::zeros((1 << 40, 1 << 40)), &["too large"]);
         Ok(())
     }
-    if has_gpus(1) {
-        for_each_kind!(K => check::<K>()?);
-    }
+    require_gpus(1);
+    for_each_kind!(K => check::<K>()?);
     Ok(())
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+#[needs(gpu)]
 fn every_kind_converts_to_every_other() -> Result<()> {
     fn check<S: Kind, T: Kind<Value: Value>>(source: &Typed<S>, inputs: &[Number]) -> Result<()> {
         if is_expected::<T>() {
@@ -225,68 +224,64 @@ fn every_kind_converts_to_every_other() -> Result<()> {
         }
         Ok(())
     }
-    if has_gpus(1) {
-        for_each_kind!(K => check_from::<K>()?);
-    }
+    require_gpus(1);
+    for_each_kind!(K => check_from::<K>()?);
     Ok(())
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+#[needs(gpu)]
 fn a_view_converts_like_its_copy() -> Result<()> {
-    if has_gpus(1) {
-        let x = IntTensor::from_slice(&Vec::from_iter(-30..30), (6, 10))?;
-        let offset = x.flatten_all()?.narrow(0, 1, 50)?;
-        let broadcast = x.narrow(1, 3, 1)?.broadcast_as((6, 4))?;
-        for view in [x.t()?, offset, broadcast] {
-            let converted: DoubleTensor = IntTensor::try_from(view.clone())?.cast()?;
-            assert_eq!(
-                (converted.dims(), converted.to_vec()?),
-                (view.dims(), values(&view))
-            );
-        }
-    }
-    Ok(())
-}
-
-#[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
-fn bytes_mean_what_their_kind_says() -> Result<()> {
-    if has_gpus(1) {
-        let bytes = Tensor::from(ByteTensor::from_slice(&[0, 2, 255], 3)?);
-        let mask = BoolTensor::try_from(bytes.clone())?;
-        assert_eq!(mask.to_vec()?, [false, true, true]);
-        assert_eq!(mask.cast::<kind::Byte>()?.to_vec()?, [0, 1, 1]);
-        let chars = CharTensor::from_bits(bytes)?;
-        let numbers: LongTensor = chars.cast()?;
+    require_gpus(1);
+    let x = IntTensor::from_slice(&Vec::from_iter(-30..30), (6, 10))?;
+    let offset = x.flatten_all()?.narrow(0, 1, 50)?;
+    let broadcast = x.narrow(1, 3, 1)?.broadcast_as((6, 4))?;
+    for view in [x.t()?, offset, broadcast] {
+        let converted: DoubleTensor = IntTensor::try_from(view.clone())?.cast()?;
         assert_eq!(
-            (numbers.to_vec()?, chars.bits().to_vec1::<u8>()?),
-            (vec![0, 2, -1], vec![0, 2, 255])
-        );
-        assert_eq!(format!("{chars:?}"), "CharTensor([3], cuda:0)");
-        assert_fails(
-            CharTensor::from_bits(numbers.into()),
-            &["U8", "I64 on cuda:0"],
+            (converted.dims(), converted.to_vec()?),
+            (view.dims(), values(&view))
         );
     }
     Ok(())
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+#[needs(gpu)]
+fn bytes_mean_what_their_kind_says() -> Result<()> {
+    require_gpus(1);
+    let bytes = Tensor::from(ByteTensor::from_slice(&[0, 2, 255], 3)?);
+    let mask = BoolTensor::try_from(bytes.clone())?;
+    assert_eq!(mask.to_vec()?, [false, true, true]);
+    assert_eq!(mask.cast::<kind::Byte>()?.to_vec()?, [0, 1, 1]);
+    let chars = CharTensor::from_bits(bytes)?;
+    let numbers: LongTensor = chars.cast()?;
+    assert_eq!(
+        (numbers.to_vec()?, chars.bits().to_vec1::<u8>()?),
+        (vec![0, 2, -1], vec![0, 2, 255])
+    );
+    assert_eq!(format!("{chars:?}"), "CharTensor([3], cuda:0)");
+    assert_fails(
+        CharTensor::from_bits(numbers.into()),
+        &["U8", "I64 on cuda:0"],
+    );
+    Ok(())
+}
+
+#[test]
+#[needs(gpu)]
 fn gradients_flow_between_float_kinds() -> Result<()> {
-    if let Some([gpu]) = gpus() {
-        let x = Var::new(&[1f32, -2.0], &gpu)?;
-        let y: DoubleTensor = FloatTensor::try_from(x.as_tensor().clone())?.cast()?;
-        let gradients = y.sqr()?.backward()?;
-        assert_eq!(gradients.get(&x).unwrap().to_vec1::<f32>()?, [2.0, -4.0]);
-        assert!(!y.cast::<kind::Int>()?.track_op());
-    }
+    let [gpu] = gpus();
+    let x = Var::new(&[1f32, -2.0], &gpu)?;
+    let y: DoubleTensor = FloatTensor::try_from(x.as_tensor().clone())?.cast()?;
+    let gradients = y.sqr()?.backward()?;
+    assert_eq!(gradients.get(&x).unwrap().to_vec1::<f32>()?, [2.0, -4.0]);
+    assert!(!y.cast::<kind::Int>()?.track_op());
     Ok(())
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+#[needs(gpusim, gpu)]
 fn kinds_use_the_current_gpu_and_never_wait_to_convert() {
     Process::simulated().env("GPUSIM_GPUS", "2").run(|| {
         assert!(HalfTensor::is_available() && accel::supports_dtype(0, DType::F16));
@@ -346,7 +341,7 @@ fn without_a_gpu_each_kind_says_so_by_name() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+#[needs(gpu)]
 fn an_old_gpu_is_refused_with_its_capability() {
     machine("h100,t4").run(|| {
         cuda::availability()?;

@@ -3,7 +3,7 @@
 use super::*;
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+#[needs(gpusim, gpu)]
 fn fused_is_one_launch_and_never_waits() {
     Process::simulated().run(|| {
         let x = Tensor::zeros((1, 9, 2, 32), BF16, &accel::device(0)?)?.transpose(1, 2)?;
@@ -17,7 +17,7 @@ fn fused_is_one_launch_and_never_waits() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+#[needs(gpusim, gpu)]
 fn a_failing_driver_call_is_an_error_and_leaks_nothing() {
     Process::simulated().may_complain().run(|| {
         let device = accel::device(0)?;
@@ -45,7 +45,7 @@ fn a_failing_driver_call_is_an_error_and_leaks_nothing() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+#[needs(gpu)]
 fn fused_memory_grows_linearly() {
     Process::with_gpus(1).run(|| {
         let device = accel::device(0)?;
@@ -65,7 +65,7 @@ fn fused_memory_grows_linearly() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+#[needs(gpu)]
 fn inputs_of_another_handle_do_not_race() {
     Process::with_gpus(1).run(|| {
         let mut case = case([1, 1, 1, 5, 5, 32], F32, &accel::device(0)?)?;
@@ -78,7 +78,7 @@ fn inputs_of_another_handle_do_not_race() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+#[needs(gpu)]
 fn a_graph_replays_both_passes() {
     Process::with_gpus(1).run(|| {
         let device = accel::device(0)?;
@@ -109,7 +109,7 @@ fn a_graph_replays_both_passes() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs CUDA")]
+#[needs(gpu)]
 fn layers_that_share_a_mask_keep_no_copy_of_it() {
     Process::with_gpus(1).run(|| {
         let device = accel::device(0)?;

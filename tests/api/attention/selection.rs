@@ -57,7 +57,7 @@ fn the_variable_reaches_selection_and_the_op() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+#[needs(gpusim, gpu)]
 fn selecting_opens_no_context() {
     Process::simulated().run(|| {
         assert_eq!(select_attention(None, 128, F16, "cuda")?.backend, Fused);

@@ -49,7 +49,7 @@ pub(super) fn gradients_are_averaged_even_if_some_are_missing(world: &Communicat
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+#[needs(gpusim, gpu)]
 fn each_bucket_is_one_call_and_adds_no_wait() {
     // Under 100 bytes `a` travels alone; with no room at all, every used variable does.
     for (bucket_size, buckets) in [(1 << 20, 2), (100, 3), (0, 4)] {
@@ -80,7 +80,7 @@ fn each_bucket_is_one_call_and_adds_no_wait() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+#[needs(two_gpus)]
 fn variables_are_broadcast_only_if_the_ranks_agree_on_them() {
     in_a_world_of_two(|world| {
         let vars = model(world.rank(), world.device())?;
@@ -116,7 +116,7 @@ fn a_step_without_gradients_stays_one(world: &Communicator) -> Result<()> {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+#[needs(two_gpus)]
 fn statistics_that_only_one_rank_knows_of_are_an_error() {
     in_a_world_of_two(|world| {
         let (vars, device) = (VarMap::new(), world.device());
@@ -134,7 +134,7 @@ fn statistics_that_only_one_rank_knows_of_are_an_error() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+#[needs(gpusim, gpu)]
 fn running_out_of_memory_leaves_every_ranks_gradients_alone() {
     Process::simulated().may_complain().run(|| {
         let mut ranks = Vec::new();

@@ -26,7 +26,7 @@ fn use_everything(world: Communicator) -> Result<()> {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+#[needs(gpusim, gpu)]
 fn each_failed_call_is_an_error_and_leaks_nothing() {
     let calls = [
         ("ncclGetUniqueId", 1),
@@ -79,7 +79,7 @@ fn each_failed_call_is_an_error_and_leaks_nothing() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+#[needs(gpusim, gpu)]
 fn a_collective_that_never_finishes_is_aborted() {
     let impatient = || {
         Process::simulated()
@@ -115,7 +115,7 @@ fn a_collective_that_never_finishes_is_aborted() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+#[needs(two_gpus)]
 fn a_dropped_rank_fails_the_others_at_once() {
     Process::with_gpus(2).run(|| {
         let mut ranks = Communicator::for_devices([0, 1])?;
@@ -134,7 +134,7 @@ fn a_dropped_rank_fails_the_others_at_once() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+#[needs(two_gpus)]
 fn calls_that_differ_are_named_on_every_rank() {
     in_a_world_of_two(|world| {
         let (rank, x) = (world.rank(), sample(0, DType::F32, world.device())?);
@@ -165,7 +165,7 @@ fn calls_that_differ_are_named_on_every_rank() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+#[needs(two_gpus)]
 fn a_call_that_fails_on_one_rank_fails_on_all() {
     let body = |world: Communicator| {
         let x = sample(0, DType::F32, world.device())?;
@@ -186,7 +186,7 @@ fn a_call_that_fails_on_one_rank_fails_on_all() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+#[needs(two_gpus)]
 fn a_process_that_ends_between_calls_fails_the_others_at_once() -> Result<()> {
     const FATE: &str = "TEST_FATE_OF_RANK_1";
     if let Ok(fate) = std::env::var(FATE) {
@@ -202,9 +202,7 @@ fn a_process_that_ends_between_calls_fails_the_others_at_once() -> Result<()> {
         }
         return Ok(());
     }
-    if !has_gpus(2) {
-        return Ok(());
-    }
+    require_gpus(2);
     let test = std::thread::current().name().unwrap().to_owned();
     for fate in ["died", "dropped"] {
         let (port, start) = (free_port().to_string(), Instant::now());
@@ -234,7 +232,7 @@ fn a_process_that_ends_between_calls_fails_the_others_at_once() -> Result<()> {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+#[needs(gpusim, gpu)]
 fn a_call_that_is_in_progress_is_polled() {
     Process::simulated().may_complain().run(|| {
         let ranks = Communicator::for_devices([0, 1])?;
@@ -245,7 +243,7 @@ fn a_call_that_is_in_progress_is_polled() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+#[needs(gpusim, gpu)]
 fn after_an_abort_results_are_nan_and_nothing_steps_or_saves() {
     // The collective looks unfinished, and the work behind it waits until something reads.
     let process = Process::simulated().may_complain().env("GPUSIM_LAZY", "1");

@@ -64,7 +64,7 @@ macro_rules! in_each_world {
             on_each_device!(alone);
 
             #[test]
-            #[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+            #[needs(two_gpus)]
             fn two_gpus() {
                 in_a_world_of_two(|world| super::$name(&world));
             }
@@ -265,7 +265,7 @@ fn bad_arguments_leave_the_communicator_usable(world: &Communicator) -> Result<(
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+#[needs(two_gpus)]
 fn a_stock_handle_is_ordered_with_the_collective() {
     in_a_world_of_two(|world| {
         let stock = Device::new_cuda(world.rank())?;
@@ -295,7 +295,7 @@ fn worlds_that_make_no_sense_are_refused() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+#[needs(gpu)]
 fn two_ranks_cannot_share_a_gpu() {
     Process::with_gpus(1).run(|| {
         assert_fails(
@@ -327,11 +327,9 @@ fn one_process_of_a_job() -> Result<()> {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+#[needs(two_gpus)]
 fn processes_meet_through_the_launchers_variables() -> Result<()> {
-    if !has_gpus(2) {
-        return Ok(());
-    }
+    require_gpus(2);
     for [rank_name, local_name, size_name, host_name] in [
         ["RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"],
         [
@@ -365,7 +363,7 @@ fn processes_meet_through_the_launchers_variables() -> Result<()> {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+#[needs(gpusim, gpu)]
 fn a_rank_that_never_comes_is_named() {
     Process::simulated().run(|| {
         let config = Config::new(0, 2).address(LOOPBACK, free_port());

@@ -45,7 +45,7 @@ fn assert_atomic<T, S: PartialEq + Debug>(
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs CUDA")]
+#[needs(gpusim, gpu)]
 fn a_draw_that_fails_leaves_its_generator() {
     Process::simulated().may_complain().run(|| {
         let gpu = accel::device(0)?;
@@ -77,7 +77,7 @@ fn optimiser_and_gradients(dtype: DType) -> Result<(Vec<Var>, AdamW, GradStore)>
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs CUDA")]
+#[needs(gpusim, gpu)]
 fn a_step_that_fails_has_moved_nothing_or_is_the_last() {
     Process::simulated().may_complain().run(|| {
         let (vars, mut optimiser, gradients) = optimiser_and_gradients(DType::BF16)?;
@@ -114,7 +114,7 @@ fn a_step_that_fails_has_moved_nothing_or_is_the_last() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs CUDA")]
+#[needs(gpusim, gpu)]
 fn a_weight_that_cannot_be_widened_fails_the_next_op() {
     Process::simulated().may_complain().run(|| {
         let (gpu, x) = (
@@ -138,7 +138,7 @@ fn a_weight_that_cannot_be_widened_fails_the_next_op() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs CUDA")]
+#[needs(gpu)]
 fn small_tensors_add_up_to_the_limit() {
     Process::with_gpus(1).may_complain().run(|| {
         cuda::set_memory_limit(0, 32 << 20)?;

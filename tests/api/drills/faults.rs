@@ -158,6 +158,7 @@ fn rules(calls: BTreeMap<String, u64>) -> Vec<String> {
 }
 
 #[test]
+#[needs(gpusim, gpu)]
 fn each_failed_call_gives_an_error_or_the_right_result() -> Result<()> {
     let counts = tempfile::NamedTempFile::new()?;
     let counted = Process::simulated()
@@ -214,6 +215,7 @@ fn each_failed_call_gives_an_error_or_the_right_result() -> Result<()> {
 }
 
 #[test]
+#[needs(gpusim, gpu)]
 fn after_a_kernel_fault_every_error_says_to_restart() {
     Process::simulated().may_complain().run(|| {
         workload()?;

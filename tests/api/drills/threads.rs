@@ -70,6 +70,7 @@ fn drill() -> Result<()> {
 }
 
 #[test]
+#[needs(gpusim, gpu)]
 fn eight_threads_on_two_gpus_neither_race_nor_leak() {
     Process::with_gpus(2).env("GPUSIM_LAZY", "0").run(drill);
     Process::simulated().env("GPUSIM_LAZY", "1").run(drill);

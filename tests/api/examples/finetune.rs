@@ -79,6 +79,7 @@ fn alone(device: &Device) -> Result<Communicator> {
 }
 
 #[test]
+#[needs(gpu)]
 fn it_learns_resumes_exactly_and_writes_what_it_learnt() {
     on_cpu_and_gpu(|device| {
         let (setup, world) = (Setup::new()?, alone(device)?);
@@ -129,6 +130,7 @@ fn it_learns_resumes_exactly_and_writes_what_it_learnt() {
 }
 
 #[test]
+#[needs(two_gpus)]
 fn two_ranks_have_the_losses_of_one() {
     Process::with_gpus(2).run(|| {
         let setup = &Setup::new()?;

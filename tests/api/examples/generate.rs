@@ -45,6 +45,7 @@ fn continued(job: &Job, model: &Pretrained, device: &Device) -> Result<Vec<Vec<u
 }
 
 #[test]
+#[needs(gpu)]
 fn a_batch_of_unequal_prompts_has_the_greedy_tokens_of_each_alone() {
     on_cpu_and_gpu(|device| {
         let (folder, weights) = tiny_llama()?;
@@ -109,6 +110,7 @@ fn a_text_stays_within_the_models_positions() -> Result<()> {
 }
 
 #[test]
+#[needs(gpusim, gpu)]
 fn a_token_is_one_graph_launch() {
     Process::simulated().run(|| {
         let (folder, device) = (tiny_llama()?.0, candle_accelerator::device(0)?);

@@ -221,5 +221,6 @@ fn smollm2_on_the_cpu() -> Result<()> {
 #[test]
 #[ignore = "downloads SmolLM2, 270 MB"]
 fn smollm2_on_a_gpu() -> Result<()> {
-    gpus().map_or(Ok(()), |[gpu]| smollm2_gives_torchaos_losses(&gpu))
+    let [gpu] = gpus();
+    smollm2_gives_torchaos_losses(&gpu)
 }

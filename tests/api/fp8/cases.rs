@@ -426,11 +426,9 @@ fn names_parse_as_they_print() -> Result<()> {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+#[needs(two_gpus)]
 fn quantized_tensors_move_between_devices() -> Result<()> {
-    let Some([first, second]) = gpus() else {
-        return Ok(());
-    };
+    let [first, second] = gpus();
     let host = recipes()[7].quantize(&sample(6, (3, 40)))?;
     let moved = host.to_device(&first)?.to_device(&second)?;
     assert!(moved.codes().device().same_device(&second));

@@ -42,7 +42,7 @@ fn the_cpu_allocates_only_outputs_and_scales() -> Result<()> {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+#[needs(gpu)]
 fn a_graph_replays_casts_with_fresh_scales() {
     Process::with_gpus(1).run(|| {
         let round_trips = |x: &Tensor| -> candle_core::Result<Vec<Tensor>> {
@@ -77,6 +77,7 @@ fn a_graph_replays_casts_with_fresh_scales() {
 }
 
 #[test]
+#[needs(gpusim, gpu)]
 fn ops_make_the_fewest_passes_and_never_wait() {
     Process::simulated().run(|| {
         let gpu = accel::device(0)?;
@@ -125,6 +126,7 @@ fn ops_make_the_fewest_passes_and_never_wait() {
 }
 
 #[test]
+#[needs(gpusim, gpu)]
 fn an_empty_tensor_launches_nothing() {
     Process::simulated().run(|| {
         let empty = accel::with_device(0, || accel::zeros((2, 0), DType::F32))?;

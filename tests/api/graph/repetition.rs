@@ -29,7 +29,7 @@ fn refused<S>(
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs CUDA")]
+#[needs(gpu)]
 fn a_step_that_counts_on_the_host_is_refused_for_good() {
     Process::with_gpus(1).run(|| {
         let (gpu, words) = (accel::device(0)?, "other work in a second capture");
@@ -69,7 +69,7 @@ fn a_step_that_counts_on_the_host_is_refused_for_good() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs CUDA")]
+#[needs(gpusim, gpu)]
 fn a_step_that_keeps_its_tensors_is_refused_for_good() {
     Process::simulated().may_complain().run(|| {
         let mut kept = Vec::new();
@@ -91,7 +91,7 @@ fn a_step_that_keeps_its_tensors_is_refused_for_good() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs CUDA")]
+#[needs(gpu)]
 fn a_cache_that_grows_is_refused_unless_the_step_empties_it() {
     Process::with_gpus(1).run(|| {
         let words = "use a DecodeCache";
@@ -118,7 +118,7 @@ fn a_cache_that_grows_is_refused_unless_the_step_empties_it() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs CUDA")]
+#[needs(gpu)]
 fn draws_that_a_replay_would_freeze_are_refused() {
     Process::with_gpus(1).run(|| {
         let generator = || Generator::new(1);
@@ -147,6 +147,7 @@ fn draws_that_a_replay_would_freeze_are_refused() {
 }
 
 #[test]
+#[needs(gpu)]
 fn a_generator_that_the_step_makes_starts_again_in_each_run() {
     on_cpu_and_gpu(|device| {
         let draw = |device: &Device| {
@@ -163,7 +164,7 @@ fn a_generator_that_the_step_makes_starts_again_in_each_run() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs CUDA")]
+#[needs(gpu)]
 fn work_in_the_order_of_a_hash_map_is_the_same_work() {
     Process::with_gpus(1).run(|| {
         let mut graph = graph(&accel::device(0)?, (), |(), x| {
@@ -183,7 +184,7 @@ fn work_in_the_order_of_a_hash_map_is_the_same_work() {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs CUDA")]
+#[needs(gpusim, gpu)]
 fn candles_quantised_product_is_captured_without_its_shared_scratch() {
     Process::simulated().run(|| {
         let gpu = accel::device(0)?;

@@ -7,9 +7,10 @@ use super::capability;
 use crate::support::{Result, assert_fails, gpus};
 
 #[test]
+#[needs(gpu)]
 fn the_benchmark_reports_each_precision() -> Result<()> {
     use GemmPrecision::*;
-    let Some([gpu]) = gpus() else { return Ok(()) };
+    let [gpu] = gpus();
     // The lower bounds show that the narrow types were really used.
     for (precision, needs, errors) in [
         (F32, 0, 1e-9..1e-5),

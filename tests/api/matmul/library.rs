@@ -6,11 +6,12 @@ use candle_accelerator::{self as accel, Graph};
 use candle_core::{DType, Device, Tensor};
 
 use super::{SQUARES, VECTORS, capability, check, e4m3, uneven};
-use crate::support::{Process, Result, assert_fails, assert_same, gpus, sim, skip};
+use crate::support::{Process, Result, assert_fails, assert_same, cannot_run, gpus, sim};
 
 #[test]
+#[needs(gpu)]
 fn threads_and_stock_handles_share_a_gpu() -> Result<()> {
-    let Some([ours]) = gpus() else { return Ok(()) };
+    let [ours] = gpus();
     let stock = Device::new_cuda_with_stream(0)?;
     std::thread::scope(|scope| {
         let pairs = [
@@ -46,6 +47,7 @@ fn threads_and_stock_handles_share_a_gpu() -> Result<()> {
 }
 
 #[test]
+#[needs(gpu)]
 fn a_graph_replays_the_product() {
     Process::with_gpus(1).run(|| {
         let gpu = accel::device(0)?;
@@ -72,19 +74,14 @@ fn a_graph_replays_the_product() {
 /// Runs `body` in a process of its own, on a simulated GPU with every scale mode.
 #[track_caller]
 fn on_simulated_hopper(process: Process, body: impl FnOnce(&Device) -> Result<()>) {
-    let output = process.run(|| match accel::device(0)? {
+    process.run(|| match accel::device(0)? {
         gpu if capability(&gpu) == 90 => body(&gpu),
-        _ => {
-            println!("no Hopper");
-            Ok(())
-        }
+        _ => cannot_run("needs compute capability 9.0"),
     });
-    if output.is_some_and(|output| output.contains("no Hopper")) {
-        skip("needs compute capability 9.0");
-    }
 }
 
 #[test]
+#[needs(gpusim, hopper)]
 fn a_repeated_product_is_one_library_call() {
     on_simulated_hopper(Process::simulated(), |gpu| {
         let bias = uneven(2, &[128]).to_dtype(DType::BF16)?.to_device(gpu)?;
@@ -117,6 +114,7 @@ fn a_repeated_product_is_one_library_call() {
 }
 
 #[test]
+#[needs(gpusim, hopper)]
 fn only_recent_plans_are_kept() {
     on_simulated_hopper(Process::simulated(), |gpu| {
         let of = |rows| e4m3(0, &[rows, 16], Scaling::Tensor, gpu);
@@ -137,6 +135,7 @@ fn only_recent_plans_are_kept() {
 }
 
 #[test]
+#[needs(gpusim, hopper)]
 fn a_refusal_falls_back_and_a_failure_is_an_error() {
     on_simulated_hopper(Process::simulated().may_complain(), |gpu| {
         let w = e4m3(1, &[20, 24], Scaling::Row, gpu);

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use syn::{ImplItem, Item, Type, UseTree, Visibility};
 
-use crate::support::{Result, skip};
+use crate::support::{Result, cannot_run};
 
 #[derive(Default)]
 struct Api {
@@ -171,11 +171,10 @@ fn last_name(path: &syn::Path) -> String {
     path.segments.last().unwrap().ident.to_string()
 }
 
-/// The description of candle-nn and of our stand-in, or `None` away from a checkout.
-fn packages() -> Result<Option<[serde_json::Value; 2]>> {
+/// The description of candle-nn and of our stand-in.
+fn packages() -> Result<[serde_json::Value; 2]> {
     let Some(cargo) = std::env::var_os("CARGO") else {
-        skip("needs cargo, and the sources");
-        return Ok(None);
+        cannot_run("needs cargo, and the sources");
     };
     let arguments = [
         "metadata",
@@ -198,14 +197,12 @@ fn packages() -> Result<Option<[serde_json::Value; 2]>> {
             .unwrap()
             .clone()
     };
-    Ok(Some(["candle-nn", "candle-accelerator-nn"].map(named)))
+    Ok(["candle-nn", "candle-accelerator-nn"].map(named))
 }
 
 #[test]
 fn nothing_of_candle_nn_is_missing() -> Result<()> {
-    let Some([stock, stand_in]) = packages()? else {
-        return Ok(());
-    };
+    let [stock, stand_in] = packages()?;
     let manifest = PathBuf::from(stock["manifest_path"].as_str().unwrap());
     let theirs = Api::of(&manifest.with_file_name("src/lib.rs"))?;
     let ours = Api::of(Path::new("src/nn/mod.rs"))?;

@@ -276,8 +276,9 @@ on_each_device!(
 );
 
 #[test]
+#[needs(gpu)]
 fn inputs_may_come_from_two_handles_but_not_two_devices() -> Result<()> {
-    let Some([gpu]) = gpus() else { return Ok(()) };
+    let [gpu] = gpus();
     let (x, weight) = (
         drawn(0, &[3, 8], &Device::Cpu).detach(),
         drawn(1, &[8, 8], &Device::Cpu).detach(),
@@ -330,4 +331,29 @@ fn activations_have_candle_nns_names_in_a_configuration() -> Result<()> {
         );
     }
     Ok(())
+}
+
+/// The size is the one that the training guide gives.
+#[test]
+fn two_thousand_lstm_steps_fit_the_documented_stack() {
+    crate::support::Process::new().run(|| {
+        let train = || -> Result<()> {
+            let variables = nn::VarMap::new();
+            let lstm = nn::lstm(
+                2,
+                2,
+                Default::default(),
+                nn::var_builder(&variables, F32, &Device::Cpu),
+            )?;
+            let states = nn::RNN::seq(&lstm, &Tensor::ones((1, 2000, 2), F32, &Device::Cpu)?)?;
+            let gradients = states[1999].h().sum_all()?.backward()?;
+            assert!(nn::optim::missing_gradients(&variables, &gradients).is_empty());
+            Ok(())
+        };
+        std::thread::Builder::new()
+            .stack_size(32 << 20)
+            .spawn(train)?
+            .join()
+            .unwrap()
+    });
 }

@@ -16,6 +16,7 @@ fn draw(device: &Device) -> candle_core::Result<Tensor> {
 }
 
 #[test]
+#[needs(gpu)]
 fn a_seed_or_a_saved_state_repeats_the_draws() {
     alone_on_each_device(|device| {
         random::manual_seed(7);
@@ -35,6 +36,7 @@ fn a_seed_or_a_saved_state_repeats_the_draws() {
 }
 
 #[test]
+#[needs(gpu)]
 fn unseeded_runs_differ_and_tell_their_seed() {
     let run = |process: Process, spec: &str| {
         let output = process.run(|| {
@@ -55,6 +57,7 @@ fn unseeded_runs_differ_and_tell_their_seed() {
 }
 
 #[test]
+#[needs(gpusim, gpu)]
 fn seeds_and_states_open_no_gpu_and_apply_later() {
     Process::simulated().run(|| {
         assert_ne!(random::initial_seed(0)?, random::initial_seed(1)?);
@@ -77,6 +80,7 @@ fn seeds_and_states_open_no_gpu_and_apply_later() {
 }
 
 #[test]
+#[needs(gpu)]
 fn a_fork_restores_the_state_however_it_ends() {
     alone_on_each_device(|device| {
         // The first fork meets a generator that nothing has asked for yet.
@@ -102,6 +106,7 @@ fn a_fork_restores_the_state_however_it_ends() {
 }
 
 #[test]
+#[needs(gpu)]
 fn threads_never_get_overlapping_draws() {
     alone_on_each_device(|device| {
         random::manual_seed(7);
@@ -121,6 +126,7 @@ fn threads_never_get_overlapping_draws() {
 }
 
 #[test]
+#[needs(gpu)]
 fn a_fork_leaves_other_threads_alone() {
     alone_on_each_device(|device| {
         random::manual_seed(7);

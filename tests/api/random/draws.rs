@@ -247,6 +247,7 @@ fn it_serves_the_rand_crate() {
 }
 
 #[test]
+#[needs(gpusim, gpu)]
 fn draws_are_one_launch_and_never_wait() {
     Process::simulated().run(|| {
         let (device, mut generator) = (candle_accelerator::device(0)?, Generator::new(1));

@@ -77,6 +77,7 @@ fn dropout_handles_extreme_rates(device: &Device) -> Result<()> {
 }
 
 #[test]
+#[needs(gpu)]
 fn the_layer_draws_from_the_default_generator_only_in_training() {
     alone_on_each_device(|device| {
         random::manual_seed(7);
@@ -102,6 +103,7 @@ fn stock_model(builder: VarBuilder) -> candle_core::Result<()> {
 }
 
 #[test]
+#[needs(gpu)]
 fn a_stock_model_gets_the_same_weights_from_the_same_seed() {
     alone_on_each_device(|device| {
         let weights = |seed, device| -> Result<_> {

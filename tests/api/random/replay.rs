@@ -29,6 +29,7 @@ fn start(device: &Device) -> Result<(Generator, Var)> {
 }
 
 #[test]
+#[needs(gpu)]
 fn replays_draw_what_eager_code_would() {
     alone_on_each_device(|device| {
         let reseed_at = |index, generator: &mut Generator| {
@@ -63,6 +64,7 @@ fn replays_draw_what_eager_code_would() {
 }
 
 #[test]
+#[needs(gpu)]
 fn what_a_graph_cannot_hold_is_refused_by_name() {
     type Call = fn(&Tensor) -> candle_core::Result<()>;
     let calls: [(&str, Call); 5] = [

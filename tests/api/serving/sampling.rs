@@ -81,9 +81,9 @@ fn tokens_come_as_often_as_they_should() -> Result<()> {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+#[needs(gpu)]
 fn a_gpu_draws_the_tokens_of_the_cpu() -> Result<()> {
-    let Some([gpu]) = gpus() else { return Ok(()) };
+    let [gpu] = gpus();
     for (dtype, dims) in FLOATS.into_iter().zip([[6, 5003], [30, 7], [6, 1100]]) {
         let logits = (normal(0, &dims, dtype, &Device::Cpu) * 3.0)?;
         for sampler in samplers()
@@ -152,6 +152,7 @@ fn bad_settings_are_named(device: &Device) -> Result<()> {
 }
 
 #[test]
+#[needs(gpu)]
 fn logits_with_no_distribution_are_an_error() {
     on_cpu_and_gpu(|device| {
         for bad in [
@@ -174,6 +175,7 @@ fn logits_with_no_distribution_are_an_error() {
 }
 
 #[test]
+#[needs(gpu)]
 fn each_replay_draws_what_an_eager_call_would() {
     on_cpu_and_gpu(|device| {
         let (logits, mut eager) = (normal(0, &[3, 50], DType::F32, device), Generator::new(3));

@@ -1,12 +1,10 @@
-//! What the tests share: devices, skipping, child processes and comparisons.
+//! What the tests share: devices, child processes and comparisons.
 
 pub mod allocations;
 mod compare;
 mod graphs;
 mod process;
 pub mod sim;
-
-use std::io::Write;
 
 pub use anyhow::Result;
 use candle_accelerator as accel;
@@ -26,37 +24,35 @@ macro_rules! on_each_device {
             }
 
             #[test]
-            #[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+            #[needs(gpu)]
             fn gpu() -> $crate::support::Result<()> {
-                $crate::support::gpus().map_or(Ok(()), |[gpu]| super::$name(&gpu))
+                let [gpu] = $crate::support::gpus();
+                super::$name(&gpu)
             }
         }
     )+};
 }
 
-/// Says that this test cannot run here. With `FORBID_SKIPS` set, as in CI, that fails it.
-pub fn skip(reason: &str) {
-    let thread = std::thread::current();
-    let line = format!("skipped {}: {reason}\n", thread.name().unwrap_or("a test"));
-    assert!(std::env::var_os("FORBID_SKIPS").is_none(), "{line}");
-    // Not `eprintln!`, which the harness hides for a test that passes.
-    std::io::stderr().write_all(line.as_bytes()).unwrap();
+/// Fails a test whose `needs` could not foresee that it cannot run. `on_gpu.py` looks for these words.
+#[track_caller]
+pub fn cannot_run(reason: &str) -> ! {
+    panic!("cannot run here: {reason}")
 }
 
-/// Whether `count` GPUs can be used. If not, the test is reported as skipped.
-pub fn has_gpus(count: usize) -> bool {
-    match accel::cuda::set_device(count - 1) {
-        Ok(()) => accel::cuda::set_device(0).is_ok(),
-        Err(reason) => {
-            skip(&format!("needs {count} GPU(s): {reason}"));
-            false
-        }
+#[track_caller]
+pub fn require_gpus(count: usize) {
+    if let Err(reason) =
+        accel::cuda::set_device(count - 1).and_then(|()| accel::cuda::set_device(0))
+    {
+        cannot_run(&format!("needs {count} GPU(s): {reason}"));
     }
 }
 
-/// The first `N` GPUs, or `None` after reporting a skip.
-pub fn gpus<const N: usize>() -> Option<[Device; N]> {
-    has_gpus(N).then(|| std::array::from_fn(|ordinal| accel::device(ordinal).unwrap()))
+/// The first `N` GPUs.
+#[track_caller]
+pub fn gpus<const N: usize>() -> [Device; N] {
+    require_gpus(N);
+    std::array::from_fn(|ordinal| accel::device(ordinal).unwrap())
 }
 
 /// Asserts that `result` is an error whose message holds each of `words`.

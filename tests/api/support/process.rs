@@ -6,7 +6,7 @@ use std::io::{Read, Seek};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use super::{Result, has_gpus, sim, skip};
+use super::{Result, cannot_run, require_gpus, sim};
 
 const WHICH_RUN: &str = "TEST_CHILD_RUN";
 const FINISHED: &str = "the child finished";
@@ -74,7 +74,7 @@ impl Process {
         }
     }
 
-    /// Runs `body` in the child, and gives all that it printed. `None` if it did not run.
+    /// Runs `body` in the child, and gives all that it printed. `None` in a child that is for another call.
     #[track_caller]
     pub fn run(mut self, body: impl FnOnce() -> Result<()>) -> Option<String> {
         self.prepare(body)?;
@@ -109,11 +109,10 @@ impl Process {
             return None;
         }
         if self.simulated && !sim::is_running() {
-            skip("needs gpusim");
-            return None;
+            cannot_run("needs gpusim");
         }
-        if self.gpus > 0 && !has_gpus(self.gpus) {
-            return None;
+        if self.gpus > 0 {
+            require_gpus(self.gpus);
         }
 
         let test = std::thread::current().name().unwrap().to_owned();

@@ -83,6 +83,7 @@ fn f64_parameters_match_candle(device: &Device) -> Result<()> {
 }
 
 #[test]
+#[needs(gpu)]
 fn new_hyperparameters_reach_a_replay() {
     Process::with_gpus(1).run(|| {
         let gpu = candle_accelerator::device(0)?;
@@ -178,10 +179,9 @@ fn bad_input_changes_nothing(device: &Device) -> Result<()> {
 }
 
 #[test]
+#[needs(two_gpus)]
 fn parameters_may_be_on_several_devices() -> Result<()> {
-    let Some([first, second]) = gpus() else {
-        return Ok(());
-    };
+    let [first, second] = gpus();
     let vars =
         [&first, &Device::Cpu, &second].map(|device| Var::ones(5, DType::F32, device).unwrap());
     let store = store(
@@ -195,6 +195,7 @@ fn parameters_may_be_on_several_devices() -> Result<()> {
 }
 
 #[test]
+#[needs(gpusim, gpu)]
 fn eighty_tensors_take_one_launch_and_no_wait() {
     Process::simulated().run(|| {
         let gpu = candle_accelerator::device(0)?;
@@ -283,6 +284,7 @@ fn a_step_that_is_not_finite_changes_nothing(device: &Device) -> Result<()> {
 }
 
 #[test]
+#[needs(gpu)]
 fn fifty_skipped_steps_in_a_row_are_an_error() {
     on_cpu_and_gpu(|device| {
         let x = Var::ones(3, DType::F32, device)?;
@@ -377,6 +379,7 @@ fn one_rate_moves_every_group() -> Result<()> {
 }
 
 #[test]
+#[needs(gpu)]
 fn a_captured_optimiser_takes_no_new_group() {
     Process::with_gpus(1).run(|| {
         let gpu = candle_accelerator::device(0)?;

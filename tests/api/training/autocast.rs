@@ -220,8 +220,9 @@ fn scopes_end_after_a_panic_and_stay_on_their_thread() -> Result<()> {
 }
 
 #[test]
+#[needs(two_gpus)]
 fn a_snapshot_carries_the_device() {
-    let Some([_, gpu]) = gpus() else { return };
+    let [_, gpu] = gpus();
     let scopes =
         accel::with_device(&gpu, || accel::with_device("cpu", || Ok(Scopes::current()))).unwrap();
     let seen = move || scopes.run(|| [accel::current_device(), accel::device("cuda").unwrap()]);
@@ -250,6 +251,7 @@ fn no_scope_leaks_into_a_stolen_task() -> Result<()> {
 }
 
 #[test]
+#[needs(gpu)]
 fn a_graph_keeps_the_scopes_that_it_started_with() {
     on_cpu_and_gpu(|device| {
         let (layer, x) = (

@@ -212,6 +212,7 @@ impl Loop {
 }
 
 #[test]
+#[needs(gpu)]
 fn a_graph_holds_a_whole_step_or_one_micro_batch() {
     on_cpu_and_gpu(|device| {
         let rate = |step| Schedule::cosine(0.1, 1, 6).rate(step);
@@ -245,6 +246,7 @@ fn a_graph_holds_a_whole_step_or_one_micro_batch() {
 }
 
 #[test]
+#[needs(gpusim, gpu)]
 fn no_part_of_a_step_waits_for_the_gpu() {
     Process::simulated().run(|| {
         let gpu = accel::device(0)?;

@@ -15,6 +15,7 @@ macro_rules! in_own_process {
     ($($name:ident),+) => {
         mod alone {$(
             #[test]
+            #[needs(gpu)]
             fn $name() {
                 crate::support::on_cpu_and_gpu(super::$name);
             }
@@ -331,7 +332,7 @@ fn no_altered_bit_goes_unnoticed() -> Result<()> {
 }
 
 #[test]
-#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]
+#[needs(gpusim, gpu)]
 fn a_restore_needs_no_memory_and_says_if_the_driver_stops_it() {
     Process::simulated().may_complain().run(|| {
         let device = candle_accelerator::device(0)?;

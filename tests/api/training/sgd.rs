@@ -131,6 +131,7 @@ fn a_resumed_run_ends_with_the_same_bits(device: &Device) -> Result<()> {
 }
 
 #[test]
+#[needs(gpu)]
 fn a_graph_replays_it_at_each_rate() {
     on_cpu_and_gpu(|device| {
         let x = Var::new(&[0f32], device)?;

@@ -147,6 +147,7 @@ fn two_frozen_layers_of_one_name_are_not_guessed_between() -> Result<()> {
 }
 
 #[test]
+#[needs(gpu)]
 fn a_graph_updates_them_in_each_replay() {
     on_cpu_and_gpu(|device| {
         let config = BatchNormConfig {
