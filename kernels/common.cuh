@@ -72,17 +72,20 @@ constexpr u32 MAX_RANK = 16;
 struct Strides {
   u64 rank, size[MAX_RANK], stride[MAX_RANK];
 };
+static_assert(sizeof(Strides) == 264);
 
 // `runtime::Position`: a place in a generator's sequence.
 struct Position {
   u64 seed, offset;
 };
+static_assert(sizeof(Position) == 16);
 
 // `runtime::Draw`. In a graph, `position.offset` counts from `*replay`, which each replay sets anew.
 struct Draw {
   Position position;
   const Position *replay;
 };
+static_assert(sizeof(Draw) == 24);
 
 INLINE Position resolve(Draw draw) {
   if (!draw.replay) return draw.position;

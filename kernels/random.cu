@@ -158,3 +158,8 @@ FILL(randint, Integers, i32)
 FILL(randint, Integers, i64)
 FILL(randperm, Permutation, u32)
 FILL(randperm, Permutation, i64)
+
+static_assert(sizeof(Uniform<f32>) == 16 && sizeof(Uniform<f64>) == 32);
+static_assert(sizeof(Normal<f32>) == 8 && sizeof(Normal<f64>) == 16);
+static_assert(sizeof(TruncatedNormal<f32>) == 40 && sizeof(TruncatedNormal<f64>) == 80);
+static_assert(sizeof(Integers<u32>) == 24 && sizeof(Permutation<u32>) == 16 && sizeof(Bernoulli<f32>) == 8);

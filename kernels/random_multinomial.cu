@@ -5,6 +5,7 @@ struct Summary {
   f64 largest;
   u64 positives;
 };
+static_assert(sizeof(Summary) == 16);
 
 // Exact, except that adding zero turns -0 into 0.
 template <typename T> INLINE f64 weight_of(T weight) { return f64(Real<T>(weight)) + 0.0; }

@@ -17,11 +17,13 @@ KERNEL resize(const u8 *source, u64 source_rows, u64 source_width, u8 *target, u
 struct Blocks {
   u64 rows, cols, matrix_rows, block_rows, block_cols;
 };
+static_assert(sizeof(Blocks) == 40);
 
 // `Table` in scales.rs: a scale for every `line_rows` rows and 128 columns.
 struct Table {
   u64 lines, depth, line_rows, line_stride, depth_stride;
 };
+static_assert(sizeof(Table) == 40);
 
 INLINE u64 div_ceil(u64 a, u64 b) { return (a + b - 1) / b; }
 

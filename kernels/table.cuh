@@ -30,6 +30,7 @@ struct Table {
     return entry[low];
   }
 };
+static_assert(sizeof(Table) == 3848);
 
 // The elements that a thread takes at a time.
 constexpr u32 LANES = 8;

@@ -21,6 +21,8 @@ pub(super) struct Blocks {
     block_cols: usize,
 }
 
+const _: () = assert!(size_of::<Blocks>() == 40);
+
 // SAFETY: it is `repr(C)` and plain data.
 unsafe impl DeviceRepr for Blocks {}
 
@@ -86,6 +88,8 @@ pub(super) struct Table {
     line_stride: usize,
     depth_stride: usize,
 }
+
+const _: () = assert!(size_of::<Table>() == 40);
 
 // SAFETY: it is `repr(C)` and plain data.
 unsafe impl DeviceRepr for Table {}
