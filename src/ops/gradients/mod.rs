@@ -106,12 +106,15 @@ pub(crate) fn clipped(gradients: &[Tensor], norm: &Tensor, limit: f32) -> Result
 /// Adds each gradient to its sum, which is contiguous, has the [`sum_dtype`](crate::dispatch::sum_dtype) and shares no storage.
 pub(crate) fn add_to(sums: &[Tensor], gradients: &[Tensor]) -> Result<()> {
     let (batches, rest) = batches(gradients);
+    // Whatever needs memory comes first, so that running out of it changes no sum.
+    let added = |&index: &usize| Ok((&sums[index] + widened(&gradients[index])?)?);
+    let totals = rest.iter().map(added).collect::<Result<Vec<_>>>()?;
     for (device, indices) in batches {
         let [sums, batch] = [sums, gradients].map(|tensors| picked(tensors, &indices));
         on_device!(OP, device, cpu => cpu::add_to(&sums, &batch), cuda(device) => cuda::add_to(device, &sums, &batch))?;
     }
-    for index in rest {
-        overwrite(&sums[index], &(&sums[index] + widened(&gradients[index])?)?)?;
+    for (index, total) in rest.into_iter().zip(totals) {
+        overwrite(&sums[index], &total)?;
     }
     Ok(())
 }
