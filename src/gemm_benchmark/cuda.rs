@@ -63,7 +63,7 @@ pub(super) fn benchmark(config: &GemmConfig, handle: &CudaDevice) -> Result<Gemm
         );
         return Err(Error::unsupported(OP, reason));
     }
-    let problem = pose(config).ok_or_else(|| no_algorithm(config))?;
+    let problem = problem_of(config).ok_or_else(|| no_algorithm(config))?;
     let workspace = Lt::lock(handle)?
         .prepare(&problem)?
         .ok_or_else(|| no_algorithm(config))?;
@@ -119,7 +119,7 @@ pub(super) fn benchmark(config: &GemmConfig, handle: &CudaDevice) -> Result<Gemm
     })
 }
 
-fn pose(config: &GemmConfig) -> Option<Problem> {
+fn problem_of(config: &GemmConfig) -> Option<Problem> {
     let ([m, n, k], formats) = (config.sizes, config.precision.formats());
     let d = float_type(config.precision.dtype())?;
     let [a, b] = formats.map_or(Some([d, d]), fp8_types)?;

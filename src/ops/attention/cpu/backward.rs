@@ -41,7 +41,7 @@ pub(in crate::ops::attention) fn backward<T: Float>(
             *dot += rest;
         }
     }
-    let pass = Pass::<T> {
+    let pass = BackwardPass::<T> {
         problem,
         scorer: Scorer::new(problem, bias)?,
         q: Rows::new(q)?,
@@ -101,7 +101,7 @@ fn row_dots<T: Float>(output: View, grad: View) -> Result<Vec<f32>> {
     Ok(dots)
 }
 
-struct Pass<'a, T: Float> {
+struct BackwardPass<'a, T: Float> {
     problem: &'a Problem,
     scorer: Scorer<'a>,
     q: Rows<'a, T>,
@@ -112,7 +112,7 @@ struct Pass<'a, T: Float> {
     dots: Vec<f32>,
 }
 
-impl<T: Float> Pass<'_, T> {
+impl<T: Float> BackwardPass<'_, T> {
     /// A task's sums for the queries are cut into strips of `LANES` columns, and lie by head, then
     /// by strip, then by query.
     fn strips(&self) -> usize {
