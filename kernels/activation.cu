@@ -15,7 +15,7 @@ struct Point {
 
 // The sigmoid, and its slope.
 INLINE Point sigmoid(f32 x) {
-  const f32 power = quick_exp(-fabsf(x)), large = __fdividef(1, 1 + power), small = power * large;
+  const f32 power = power_of_e(-fabsf(x)), large = __fdividef(1, 1 + power), small = power * large;
   return {x < 0 ? small : large, small * large};
 }
 
@@ -23,7 +23,7 @@ INLINE Point sigmoid(f32 x) {
 INLINE Point times(f32 x, Point factor) { return {x * factor.value, fmaf(x, factor.slope, factor.value)}; }
 
 INLINE Point normal_distribution(f32 x) {
-  const f32 t = __fdividef(1, fmaf(fabsf(x), 0.3275911f * 0.70710678f, 1)), bell = quick_exp(-0.5f * x * x);
+  const f32 t = __fdividef(1, fmaf(fabsf(x), 0.3275911f * 0.70710678f, 1)), bell = power_of_e(-0.5f * x * x);
   const f32 series = fmaf(fmaf(fmaf(fmaf(1.061405429f, t, -1.453152027f), t, 1.421413741f), t, -0.284496736f), t, 0.254829592f);
   const f32 tail = 0.5f * series * t * bell;
   return {x < 0 ? tail : 1 - tail, 0.39894228f * bell};
@@ -48,12 +48,12 @@ template <Shape SHAPE> INLINE Point evaluate(f32 x, f32 parameter) {
   if constexpr (SHAPE == Shape::HardSigmoid) return hard_sigmoid(x);
   if constexpr (SHAPE == Shape::HardSwish) return times(x, hard_sigmoid(x));
   if constexpr (SHAPE == Shape::Mish) {
-    const f32 power = quick_exp(fminf(x, 20)), n = power * (power + 2), share = __fdividef(1, n + 2);
+    const f32 power = power_of_e(fminf(x, 20)), n = power * (power + 2), share = __fdividef(1, n + 2);
     return times(x, {n * share, x > 20 ? 0 : 4 * power * share * (power + 1) * share});
   }
-  if constexpr (SHAPE == Shape::Elu) return x > 0 ? Point{x, 1} : Point{parameter * (quick_exp(x) - 1), parameter * quick_exp(x)};
+  if constexpr (SHAPE == Shape::Elu) return x > 0 ? Point{x, 1} : Point{parameter * (power_of_e(x) - 1), parameter * power_of_e(x)};
   if constexpr (SHAPE == Shape::LeakyRelu) return x > 0 ? Point{x, 1} : Point{parameter * x, parameter};
-  if constexpr (SHAPE == Shape::Softplus) return {fmaxf(x, 0) + log1pf(quick_exp(-fabsf(x))), sigmoid(x).value};
+  if constexpr (SHAPE == Shape::Softplus) return {fmaxf(x, 0) + log1pf(power_of_e(-fabsf(x))), sigmoid(x).value};
 }
 
 // One branch for the whole packet.

@@ -13,8 +13,6 @@ constexpr int MIN_TEAM = 4;
 // The keys that a team loads before it uses any.
 constexpr int AT_ONCE = 4;
 
-INLINE f32 power_of_e(f32 x) { return power_of_two(x * LOG2_E); }
-
 // Weighted values and the total of their weights, which are e^(score - shift) times the same power of two.
 struct Partial {
   f32 shift, total, sum;

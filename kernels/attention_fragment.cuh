@@ -3,6 +3,7 @@
 #pragma once
 
 #include "attention_tile.cuh"
+#include "mma.cuh"
 
 namespace attention {
 
@@ -86,24 +87,13 @@ template <bool TRANSPOSE> INLINE uint4 load_matrices(const void *row) {
   return m;
 }
 
-// Adds a (16 x 16) times b (16 x 8) to the two columns at `upper` and, eight rows down, at `lower`.
-#define ATTENTION_MMA(T, NAME)                                                                      \
-  INLINE void mma(const T *, f32 *upper, f32 *lower, uint4 a, u32 b0, u32 b1) {                     \
-    asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." NAME "." NAME ".f32 "                     \
-                 "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                  \
-                 : "+f"(upper[0]), "+f"(upper[1]), "+f"(lower[0]), "+f"(lower[1])                   \
-                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));                       \
-  }
-ATTENTION_MMA(f16, "f16")
-ATTENTION_MMA(bf16, "bf16")
-
 // Adds a (8 R x 16) times b (16 x 16) to the columns of `sum` from 16 n on.
 template <typename T, int R, int N>
 INLINE void mma_columns(Fragment<T, R, N> &sum, int n, const uint4 (&a)[R / 2], uint4 b) {
   UNROLL for (int m = 0; m < R / 2; m++) {
     f32 *upper = sum.at[2 * m] + 4 * n, *lower = sum.at[2 * m + 1] + 4 * n;
-    mma(static_cast<T *>(nullptr), upper, lower, a[m], b.x, b.y);
-    mma(static_cast<T *>(nullptr), upper + 2, lower + 2, a[m], b.z, b.w);
+    mma<T>(upper, lower, a[m], b.x, b.y);
+    mma<T>(upper + 2, lower + 2, a[m], b.z, b.w);
   }
 }
 

@@ -7,8 +7,6 @@
 
 namespace attention {
 
-constexpr f32 LOG2_E = 1.44269504088896340736f;
-
 // A tensor of (batch, head, position, last axis), with strides in elements. Its rows are dense.
 template <typename T> struct View {
   const T *data;
@@ -43,11 +41,6 @@ static_assert(sizeof(Problem<f32>) == 184);
 // What a mask holds for one tile of scores, as bits.
 enum Holds : u8 { VISIBLE = 1, HIDDEN = 2, NON_ZERO = 4 };
 
-INLINE f32 power_of_two(f32 x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 // `simd::math::tanh`. Unlike `tanhf` it has no branch, of which a tile would need hundreds.
 INLINE f32 tanh_of(f32 x) {
   const f32 power = power_of_two(fabsf(x) * (-2 * LOG2_E)), square = x * x;
@@ -56,10 +49,6 @@ INLINE f32 tanh_of(f32 x) {
   const f32 near = x * fmaf(fmaf(fmaf(fmaf(62.f / 2835, square, -17.f / 315), square, 2.f / 15), square, -1.f / 3), square, 1);
   return fabsf(x) < 0.25f ? near : far;
 }
-
-template <typename T> constexpr f32 LARGEST = FLT_MAX;
-template <> constexpr f32 LARGEST<f16> = 0x1.ffcp15f;
-template <> constexpr f32 LARGEST<bf16> = 0x1.fep127f;
 
 // What turns sums of weighted values, of which the largest is `peak`, into means. Rounding must not
 // carry a mean of finite values beyond T.

@@ -35,6 +35,20 @@ INLINE u64 thread_index() { return u64(blockIdx.x) * blockDim.x + threadIdx.x; }
 template <typename T> INLINE f32 widen(T value) { return f32(value); }
 template <typename T> INLINE T narrow(f32 value) { return T(value); }
 
+// The largest value of T that an f32 holds.
+template <typename T> constexpr f32 LARGEST = 0x1.fffffep127f;
+template <> constexpr f32 LARGEST<bf16> = 0x1.fep127f;
+template <> constexpr f32 LARGEST<f16> = 65504.0f;
+
+constexpr f32 LOG2_E = 1.44269504088896340736f;
+
+// `__expf` spends three more instructions on results below 2^-126, which are zero here.
+INLINE f32 power_of_two(f32 x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+INLINE f32 power_of_e(f32 x) { return power_of_two(x * LOG2_E); }
+
 // N elements that move in as few accesses as possible: by default, one of 16 bytes.
 template <typename T, u32 N = 16 / sizeof(T)>
 struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Packet {

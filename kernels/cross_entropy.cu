@@ -30,14 +30,14 @@ INLINE void row_losses(Teams teams, Rule rule, Rows<T> logits, Indices targets, 
       const auto values = read(row, slot);
       const f32 before = largest;
       for_each_lane<T>(slot, [&](u32 lane) { largest = fmaxf(largest, widen(values.lane[lane])); });
-      total *= quick_exp(before - largest);
+      total *= power_of_e(before - largest);
       for_each_lane<T>(slot, [&](u32 lane) {
-        total += quick_exp(widen(values.lane[lane]) - largest);
+        total += power_of_e(widen(values.lane[lane]) - largest);
         plain_sum += widen(values.lane[lane]);
       });
     });
   const f32 shift = share.max(largest);
-  total = share.sum(total * quick_exp(largest - shift));
+  total = share.sum(total * power_of_e(largest - shift));
   if (rule.smoothing > 0) plain_sum = share.sum(plain_sum);
   if (!share.leads()) return;
 
@@ -88,7 +88,7 @@ INLINE void gradient(u64 rows, u64 width, Rule rule, Rows<T> logits, Indices tar
   const u64 target_lane = target - spot.slot.column;
   write(output + spot.row * width, spot.slot, [&](u32 lane) {
     const f32 wanted = lane == target_lane ? spread + (1 - rule.smoothing) : spread;
-    return fmaf(quick_exp(widen(values.lane[lane]) - saved.shift), saved.factor, -wanted) * weight;
+    return fmaf(power_of_e(widen(values.lane[lane]) - saved.shift), saved.factor, -wanted) * weight;
   });
 }
 

@@ -3,6 +3,7 @@
 
 template <typename T> struct Plain {
   static constexpr u32 PIECES = 1;
+  static constexpr bool ARE_FINITE = false;
   const T *data;
   u64 pitch;
 

@@ -2,13 +2,13 @@
 //
 // A block has a band of rows of the weights, and its threads share out their chunks. `Weights` gives:
 //   PIECES                         how many pieces a chunk holds
+//   ARE_FINITE                     whether no weight can be infinite
 //   row(index)                     whatever finds a row's chunks
 //   load(row, chunk)               16 bytes, and any scales
 //   widen(chunk, piece)            PIECE weights, as T
 #pragma once
 
-#include <type_traits>
-
+#include "mma.cuh"
 #include "reduce.cuh"
 
 constexpr u32 BAND = 4;
@@ -85,17 +85,6 @@ template <u32 ROWS, typename T, typename Weights> INLINE void few_rows(const Pro
 constexpr u32 MMA_BAND = 16;
 constexpr u32 MMA_MAX_THREADS = 512;
 
-template <typename T> INLINE void mma(f32 (&sums)[4], uint4 a, u32 b0, u32 b1) {
-#define MMA(NAME)                                                                                          \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." NAME "." NAME ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "   \
-      "{%8, %9}, {%0, %1, %2, %3};"                                                                        \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                         \
-      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1))
-  if constexpr (std::is_same_v<T, f16>) MMA("f16");
-  else MMA("bf16");
-#undef MMA
-}
-
 // Four lanes share a line: a row of `x`, and two rows of the weights. A sum does not depend on the order
 // of its terms, so each lane passes the columns of its own chunks for those that `mma` expects of it.
 template <typename T, typename Weights> INLINE void few_rows_mma(const Product<T> &product, const Weights &weights) {
@@ -108,10 +97,12 @@ template <typename T, typename Weights> INLINE void few_rows_mma(const Product<T
 
   f32 sums[4] = {};
   ROLLED for (u32 start = warp * SHARERS * AHEAD; start < count; start += blockDim.x / LINES * AHEAD) {
-    decltype(weights.load(upper, 0)) chunks[AHEAD][2];
+    decltype(weights.load(upper, 0)) chunks[AHEAD][2] = {};
     UNROLL for (u32 i = 0; i < AHEAD; i++) {
-      const u32 chunk = min(start + i * SHARERS + sharer, count - 1);
-      chunks[i][0] = weights.load(upper, chunk), chunks[i][1] = weights.load(lower, chunk);
+      const u32 chunk = start + i * SHARERS + sharer;
+      // Past the end `x` is zero, so finite weights may as well be the last chunk's, which is quicker.
+      if (!Weights::ARE_FINITE && chunk >= count) continue;
+      chunks[i][0] = weights.load(upper, min(chunk, count - 1)), chunks[i][1] = weights.load(lower, min(chunk, count - 1));
     }
     const u32 own = (start + sharer) * Weights::PIECES;
     UNROLL for (u32 i = 0; i < AHEAD; i++)
@@ -121,8 +112,8 @@ template <typename T, typename Weights> INLINE void few_rows_mma(const Product<T
         const Packet<T, PIECE> both[] = {weights.widen(chunks[i][0], piece), weights.widen(chunks[i][1], piece)};
         uint4 a[2];
         memcpy(a, both, sizeof(a));
-        mma<T>(sums, {a[0].x, a[1].x, a[0].y, a[1].y}, b.x, b.y);
-        mma<T>(sums, {a[0].z, a[1].z, a[0].w, a[1].w}, b.z, b.w);
+        mma<T>(sums, sums + 2, {a[0].x, a[1].x, a[0].y, a[1].y}, b.x, b.y);
+        mma<T>(sums, sums + 2, {a[0].z, a[1].z, a[0].w, a[1].w}, b.z, b.w);
       }
   }
 

@@ -178,7 +178,7 @@ template <typename T> INLINE void report(CAST_PARAMETERS(T)) {
     tally.signal += before * before;
     tally.noise += error * error;
     tally.max_error = max(tally.max_error, u64(__double_as_longlong(error)) << 1 >> 1);
-    tally.saturated += fabsf(x[i]) >= recipe.codec.overflows_from || (fabs(after) == LARGEST<T> && error != 0.0);
+    tally.saturated += fabsf(x[i]) >= recipe.codec.overflows_from || (fabs(after) >= LARGEST<T> && error != 0.0);
     tally.zeroed += after == 0.0 && before != 0.0;
   });
   add_to(out.tally, tally);

@@ -3,6 +3,8 @@
 #pragma once
 #include <cuda_fp8.h>
 
+#include <type_traits>
+
 #include "common.cuh"
 
 constexpr u32 SIGN = 0x80000000;
@@ -83,13 +85,9 @@ struct Codec {
 
 static_assert(sizeof(Codec) == 44);
 
-template <typename T> constexpr f32 LARGEST = 0x1.fffffep127f;
-template <> constexpr f32 LARGEST<bf16> = 0x1.fep127f;
-template <> constexpr f32 LARGEST<f16> = 65504.0f;
-
 template <typename T> INLINE T scale_back(f32 value, f32 inverse) {
   const f32 product = value * inverse;
-  const bool is_near = fabsf(0.5f * value * inverse) < 0.75f * LARGEST<T>;
+  const bool is_near = fabsf(0.5f * value * inverse) < (std::is_same_v<T, f16> ? 1 : 0.75f) * LARGEST<T>;
   return narrow<T>(is_near && fabsf(product) > LARGEST<T> ? copysignf(LARGEST<T>, product) : product);
 }
 

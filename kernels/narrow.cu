@@ -37,9 +37,9 @@ struct Narrow {
   }
 
   // For any matrix.
-  INLINE f32 value(const Row &row, u64 column) const {
+  template <typename T> INLINE f32 value(const Row &row, u64 column) const {
     const u32 code = shape.is_packed ? row.codes[column / GROUP * 16 + column % 16] >> (column & 16) / 4 & 0xF : row.codes[column];
-    return shape.codec.decode(code) * row.scale(column / shape.block_cols);
+    return widen(scale_back<T>(shape.codec.decode(code), row.scale(column / shape.block_cols)));
   }
 };
 static_assert(sizeof(Narrow) == 136);
@@ -79,6 +79,7 @@ template <typename T> INLINE Packet<T, PIECE> rounded(const f32 (&values)[PIECE]
 // A regular matrix, as the `Weights` of `few_rows`.
 template <typename T, bool PACKED> struct Coded : Narrow {
   static constexpr u32 PIECES = PACKED ? 4 : 2;
+  static constexpr bool ARE_FINITE = true;
 
   struct Chunk {
     uint4 codes;
@@ -125,7 +126,7 @@ template <typename T> INLINE void widen_part(const Narrow &matrix, Part part, In
     if (is_packed) codes = {as_bytes(codes.x, column & 16), as_bytes(codes.y, column & 16)};
     widen_piece(codes, matrix.shape.shift, matrix.scale_at(row, column), values);
   } else {
-    UNROLL for (u32 lane = 0; lane < PIECE; lane++) values[lane] = lane < left ? matrix.value(row, column + lane) : 0;
+    UNROLL for (u32 lane = 0; lane < PIECE; lane++) values[lane] = lane < left ? matrix.value<T>(row, column + lane) : 0;
   }
   rounded<T>(values).store(output + place * part.cols + offset, left);
 }

@@ -72,13 +72,6 @@ template <typename T, typename Body> INLINE void for_each_lane(Slot slot, Body b
     if (lane < u32(slot.left)) body(lane);
 }
 
-// `__expf` spends three more instructions on results below 2^-126, which are zero here.
-INLINE f32 quick_exp(f32 x) {
-  f32 power;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.44269504f));
-  return power;
-}
-
 // Writes `value(lane)` to each lane of a slot of `row`.
 template <typename T, typename Value> INLINE void write(T *row, Slot slot, Value value) {
   Packet<T> packet;

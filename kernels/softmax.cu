@@ -12,7 +12,7 @@ template <typename T> INLINE void forward(Teams teams, bool logarithm, Rows<T> i
   largest = share.max(largest);
   share.for_each([&](Slot slot) {
     const auto values = x[slot];
-    for_each_lane<T>(slot, [&](u32 lane) { total += quick_exp(widen(values.lane[lane]) - largest); });
+    for_each_lane<T>(slot, [&](u32 lane) { total += power_of_e(widen(values.lane[lane]) - largest); });
   });
   total = share.sum(total);
   const f32 normaliser = logarithm ? logf(total) : 1 / total;
@@ -20,7 +20,7 @@ template <typename T> INLINE void forward(Teams teams, bool logarithm, Rows<T> i
     const auto values = x[slot];
     write(output + share.row * teams.width, slot, [&](u32 lane) {
       const f32 shifted = widen(values.lane[lane]) - largest;
-      return logarithm ? shifted - normaliser : quick_exp(shifted) * normaliser;
+      return logarithm ? shifted - normaliser : power_of_e(shifted) * normaliser;
     });
   });
 }
@@ -40,7 +40,7 @@ template <typename T> INLINE void backward(Teams teams, bool logarithm, Rows<T> 
     const auto values = y[slot], g = grad[slot];
     write(grad_x + share.row * teams.width, slot, [&](u32 lane) {
       const f32 value = widen(values.lane[lane]), given = widen(g.lane[lane]);
-      return logarithm ? given - quick_exp(value) * total : value * (given - total);
+      return logarithm ? given - power_of_e(value) * total : value * (given - total);
     });
   });
 }

@@ -26,6 +26,13 @@ impl<T: WithDType + bounds::OnGpu> Element for T {}
 ///
 /// Unlike `half`'s, these conversions have no branches or calls, so loops over them vectorise.
 pub(crate) trait Float: Element {
+    /// The largest value that an `f32` holds too.
+    const LARGEST: f32 = match Self::DTYPE {
+        candle_core::DType::F16 => f16::MAX.to_f32_const(),
+        candle_core::DType::BF16 => bf16::MAX.to_f32_const(),
+        _ => f32::MAX,
+    };
+
     /// To `f32`: exact, except that F64 rounds to nearest even.
     fn widen(self) -> f32;
     /// From `f32`, rounding to nearest even.

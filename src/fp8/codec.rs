@@ -3,7 +3,6 @@
 //! Everything here is branch-free `f32` and integer arithmetic, so loops over it vectorise.
 
 use candle_core::DType;
-use half::{bf16, f16};
 
 use super::format::{Format, Specials};
 use super::quantizer::Overflow;
@@ -108,8 +107,8 @@ impl Codec {
 
     /// Whether [`scale_back`] is a plain product for every code.
     #[inline(always)]
-    pub(super) fn stays_in_range<T: Float>(&self, inverse: f32) -> bool {
-        self.max * inverse.abs() <= largest::<T>()
+    pub(crate) fn stays_in_range<T: Float>(&self, inverse: f32) -> bool {
+        self.max * inverse.abs() <= T::LARGEST
     }
 
     /// Rounds to nearest, ties to even: the addition does it.
@@ -219,26 +218,21 @@ fn with_sign(magnitude: f32, sign: u32) -> f32 {
     f32::from_bits(magnitude.to_bits() | sign)
 }
 
-/// The largest value of `T` that an `f32` holds.
-#[inline(always)]
-pub(super) fn largest<T: Float>() -> f32 {
-    match T::DTYPE {
-        DType::F16 => f16::MAX.widen(),
-        DType::BF16 => bf16::MAX.widen(),
-        _ => f32::MAX,
-    }
-}
-
 /// A code's value times its block's inverse scale.
 ///
-/// Rounding can carry a finite value a step past the largest of `T`, and it then becomes that largest.
-/// From one and a half times as much it is infinite, as the infinity of an MX block must stay.
+/// Rounding can carry a finite value past the largest of `T`, by up to as much again, and it then
+/// becomes that largest. In F32's range only half again is possible, and more must stay infinite,
+/// since that is how an MX block holds infinity.
 #[inline(always)]
-pub(super) fn scale_back<T: Float>(value: f32, inverse: f32) -> T {
-    let (product, largest) = (value * inverse, largest::<T>());
-    let is_near = (0.5 * value * inverse).abs() < 0.75 * largest;
-    T::narrow(if is_near & (product.abs() > largest) {
-        largest.copysign(product)
+pub(crate) fn scale_back<T: Float>(value: f32, inverse: f32) -> T {
+    let half_limit = if T::DTYPE == DType::F16 {
+        T::LARGEST
+    } else {
+        0.75 * T::LARGEST
+    };
+    let (product, is_near) = (value * inverse, (0.5 * value * inverse).abs() < half_limit);
+    T::narrow(if is_near & (product.abs() > T::LARGEST) {
+        T::LARGEST.copysign(product)
     } else {
         product
     })

@@ -1,17 +1,33 @@
 //! Which kernels candle's `QMatMul` takes. It has one switch for the whole process.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use candle_core::quantized::cuda::set_force_dmmv;
+use parking_lot::Mutex;
 
-static LACKS_MACHINE_CODE: AtomicBool = AtomicBool::new(false);
+static HOLDERS: Mutex<usize> = Mutex::new(0);
 
-/// For a machine with a GPU that cannot run candle's faster kernels, which are machine code.
-pub(super) fn always_use_ptx() {
-    LACKS_MACHINE_CODE.store(true, Ordering::Relaxed);
-    force_dmmv(true);
+/// While any lives, the products take their plain kernels. The fast ones are machine code, and share
+/// a scratch buffer, which a larger product frees and replaces.
+#[must_use]
+pub(crate) struct Plain(());
+
+impl Plain {
+    pub(crate) fn new() -> Self {
+        let mut holders = HOLDERS.lock();
+        *holders += 1;
+        set_force_dmmv(true);
+        Self(())
+    }
 }
 
-/// candle's `set_force_dmmv`, except that it stays on where the faster kernels cannot run.
-pub(crate) fn force_dmmv(is_wanted: bool) {
-    let is_needed = LACKS_MACHINE_CODE.load(Ordering::Relaxed);
-    candle_core::quantized::cuda::set_force_dmmv(is_wanted || is_needed);
+impl Drop for Plain {
+    fn drop(&mut self) {
+        let mut holders = HOLDERS.lock();
+        *holders -= 1;
+        set_force_dmmv(*holders > 0);
+    }
+}
+
+/// For a machine with a GPU that cannot run the fast ones.
+pub(super) fn always_use_ptx() {
+    std::mem::forget(Plain::new());
 }

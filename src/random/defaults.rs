@@ -55,6 +55,9 @@ pub fn manual_seed(seed: u64) {
     reseed(None, seed, |all| {
         all.cpu = State::seeded(seed);
         all.seed_gpus(seed);
+        if Fork::current().0.is_none() {
+            sharing::forget_masks_everywhere();
+        }
     });
 }
 

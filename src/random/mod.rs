@@ -17,7 +17,7 @@
 //! # Ok::<(), accel::Error>(())
 //! ```
 //!
-//! candle's own `Tensor::rand`, and candle-nn's layers and `Dropout`, do not use these generators,
+//! candle's own `Tensor::rand`, and the layers of stock candle-nn, do not use these generators,
 //! and cannot be seeded on the CPU. Use their counterparts in [`nn`](crate::nn).
 
 mod bernoulli_each;

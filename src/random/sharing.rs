@@ -3,7 +3,8 @@
 //! `manual_seed` starts every device on the same sequence. A model that spans some would get the
 //! same weights, and the same dropout masks, on each.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use candle_core::DeviceLocation;
 
@@ -16,9 +17,18 @@ const MASK_DISTANCE: u64 = 1 << 56;
 thread_local! {
     /// The devices on which this thread has drawn masks, in order, each with its last seed.
     static MASKED: RefCell<Vec<(DeviceLocation, u64)>> = const { RefCell::new(Vec::new()) };
+    /// The run that those belong to.
+    static RUN: Cell<u64> = const { Cell::new(0) };
 }
 
+/// How often the process has been seeded. Each time starts a run for every thread.
+static RUNS: AtomicU64 = AtomicU64::new(0);
+
 fn with_masked<R: Default>(body: impl FnOnce(&mut Vec<(DeviceLocation, u64)>) -> R) -> R {
+    let run = RUNS.load(Ordering::Relaxed);
+    if RUN.replace(run) != run {
+        let _ = MASKED.try_with(RefCell::take);
+    }
     MASKED
         .try_with(|masked| body(&mut masked.borrow_mut()))
         .unwrap_or_default()
@@ -44,6 +54,11 @@ pub(crate) fn mask_generator(device: DeviceLocation) -> Result<Generator> {
 /// A new run starts, which may be on any device.
 pub(super) fn forget_masks() {
     with_masked(Vec::clear);
+}
+
+/// The same for all threads.
+pub(super) fn forget_masks_everywhere() {
+    RUNS.fetch_add(1, Ordering::Relaxed);
 }
 
 /// A device that goes back within its run must repeat its masks.

@@ -46,3 +46,5 @@ impl Gpu {
         match *self {}
     }
 }
+
+pub(crate) fn must_repeat(_fact: impl std::hash::Hash) {}

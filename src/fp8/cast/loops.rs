@@ -154,7 +154,7 @@ impl Tile<'_> {
         for ((inputs, outputs), &scale) in blocks.zip(&self.scales.scale) {
             for (x, y) in inputs.iter().zip(outputs) {
                 let saturated = x.scaled(scale).abs() >= self.recipe.codec.overflows_from
-                    || y.widen().abs() == codec::largest::<T>() && x.exact() != y.exact();
+                    || y.widen().abs() >= T::LARGEST && x.exact() != y.exact();
                 tally.add(x.exact(), y.exact(), saturated);
             }
         }

@@ -97,6 +97,13 @@ impl Masks {
         ensure_room("the mask", &shape, copies * dtype.size_in_bytes(), device)?;
 
         let mut bias = match &self.added {
+            Some(added) if added.dtype() == DType::F64 && dtype != DType::F64 => {
+                // A finite entry must not become infinite.
+                let is_finite = added.abs()?.lt(f64::INFINITY)?;
+                is_finite
+                    .where_cond(&added.clamp(f32::MIN, f32::MAX)?, added)?
+                    .to_dtype(dtype)?
+            }
             Some(added) => added.to_dtype(dtype)?,
             None => Tensor::zeros((), dtype, device)?,
         };

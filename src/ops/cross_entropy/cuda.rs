@@ -38,6 +38,7 @@ struct Launches<'a> {
 
 impl<'a> Launches<'a> {
     fn new(device: &'a CudaDevice, op: &Loss, targets: View) -> Result<Self> {
+        runtime::must_repeat((op.ignored, op.smoothing.to_bits()));
         let rule = Rule {
             ignored: op.ignored,
             smoothing: op.smoothing as f32,

@@ -10,6 +10,7 @@ use crate::dispatch::simd::vector::{LANES, Vector, VectorWork, with_vectors};
 use crate::dispatch::simd::{self, vectorised};
 use crate::dispatch::{Float, View, cpu_storage};
 use crate::error::Result;
+use crate::fp8::codec::scale_back;
 use crate::ops::embedding::Embedding;
 use crate::ops::indices;
 use crate::ops::product::cpu::{Matrix, Panels, of_panels};
@@ -177,7 +178,7 @@ impl<'a> Stored<'a> {
                 };
                 let block = first_block + col / block_cols;
                 let scale = self.scales[self.picks.get(block).map_or(block, |&pick| pick.into())];
-                *target = T::narrow(codec.decode(code) * scale);
+                *target = scale_back(codec.decode(code), scale);
             }
         });
     }

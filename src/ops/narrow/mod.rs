@@ -65,7 +65,7 @@ impl Narrow {
             codes,
             scales,
             picks,
-        } = pack::pack(&source.to_device(&Device::Cpu)?)?;
+        } = dispatch::with_narrow_float!(dtype, OP, T => pack::pack::<T>(&source.to_device(&Device::Cpu)?))?;
         let nan = dispatch::with_narrow_float!(dtype, OP, T => {
             full_on(device, <T as dispatch::Float>::narrow(f32::NAN), ().into())
         })?;

@@ -9,8 +9,8 @@
 
 use candle_core::{Device, Tensor};
 
-use crate::dispatch::read_values;
 use crate::dispatch::simd::{self, vectorised};
+use crate::dispatch::{Float, read_values};
 use crate::error::Result;
 use crate::fp8::codec::Codec;
 use crate::fp8::{Format, Quantized};
@@ -55,8 +55,8 @@ pub(super) struct Parts {
     pub picks: Option<Tensor>,
 }
 
-/// `source` is a matrix on the CPU, and not empty.
-pub(super) fn pack(source: &Quantized) -> Result<Parts> {
+/// `source` is a matrix on the CPU, and not empty. Its weights are read as `T`.
+pub(super) fn pack<T: Float>(source: &Quantized) -> Result<Parts> {
     let ((rows, cols), (block_rows, block_cols)) = (source.codes().dims2()?, source.block());
     let (block_rows, padded) = (block_rows.min(rows), cols.next_multiple_of(GROUP));
     let block_cols = if block_cols < cols {
@@ -109,10 +109,11 @@ pub(super) fn pack(source: &Quantized) -> Result<Parts> {
             .then(|| listed(scales))
             .transpose()?
             .flatten();
-        Ok((
-            listed,
-            !scales.iter().any(|scale| scale.abs() > MAX_REGULAR_SCALE),
-        ))
+        let codec = source.format().codec();
+        let is_small = |&scale: &f32| {
+            scale.is_nan() || scale.abs() <= MAX_REGULAR_SCALE && codec.stays_in_range::<T>(scale)
+        };
+        Ok((listed, scales.iter().all(is_small)))
     })?;
     let (scales, picks) = match listed {
         Some((list, picks)) => (

@@ -206,6 +206,34 @@ pub(in crate::ops) struct FewRows {
     pub chunk: usize,
 }
 
+/// One kernel of a family, with its constants in `few_rows.cuh`.
+struct Variant {
+    suffix: &'static str,
+    /// The rows of the weights that a block takes.
+    band: usize,
+    chunks_per_warp: usize,
+    max_threads: usize,
+}
+
+impl Variant {
+    const ONE_ROW: Self = Self {
+        suffix: "1",
+        band: 4,
+        chunks_per_warp: 32,
+        max_threads: 128,
+    };
+    const EIGHT_ROWS: Self = Self {
+        suffix: "8",
+        ..Self::ONE_ROW
+    };
+    const TENSOR_CORES: Self = Self {
+        suffix: "mma",
+        band: 16,
+        chunks_per_warp: 8,
+        max_threads: 512,
+    };
+}
+
 /// `Product` in `few_rows.cuh`.
 #[repr(C)]
 struct Product {
@@ -276,20 +304,21 @@ impl FewRows {
             rows: rows as u32,
             widens: (Out::DTYPE != T::DTYPE).into(),
         };
-        // These follow `few_rows.cuh`.
-        let (variant, band, chunks_at_once, most_threads) = match rows {
-            _ if size_of::<T>() == 2 && self.module.is_for(80) => ("mma", 16, 8, 512),
-            1 => ("1", 4, 32, 128),
-            _ => ("8", 4, 32, 128),
+        let variant = match rows {
+            _ if size_of::<T>() == 2 && self.module.is_for(80) => Variant::TENSOR_CORES,
+            1 => Variant::ONE_ROW,
+            _ => Variant::EIGHT_ROWS,
         };
-        let warps = depth.div_ceil(self.chunk * chunks_at_once).max(1);
-        let threads = (32 * warps).min(most_threads);
-        (self
-            .module
-            .kernel_for(device, &format!("{}_{variant}", self.name), T::DTYPE)?)
+        let warps = depth.div_ceil(self.chunk * variant.chunks_per_warp).max(1);
+        let threads = (32 * warps).min(variant.max_threads);
+        (self.module.kernel_for(
+            device,
+            &format!("{}_{}", self.name, variant.suffix),
+            T::DTYPE,
+        )?)
         .arg(&product)
         .arg(weights)
-        .launch(Grid::new(outputs.div_ceil(band), threads as u32))?;
+        .launch(Grid::new(outputs.div_ceil(variant.band), threads as u32))?;
         Ok(gpu::storage(output, device))
     }
 }

@@ -103,7 +103,12 @@ impl ScaledMatmul {
             return dispatch::zeros_from(OP, &[bias], shape, self.dtype);
         }
         Ok(given_storage(OP, storage, &shape, &[bias], |pass| {
-            let sums = column_sums(pass.grad, DType::F32)?;
+            let wide = if pass.grad.dtype() == DType::F64 {
+                DType::F64
+            } else {
+                DType::F32
+            };
+            let sums = column_sums(pass.grad, wide)?;
             Ok(vec![Some(converted(&sums, pass.inputs[0].dtype())?)])
         })?)
     }
@@ -192,8 +197,11 @@ impl<'a> Product<'a> {
         if len == 0 {
             return Ok(CpuDevice.zeros_impl(&self.shape, self.options.dtype)?);
         }
-        // candle's product aborts the process if its result does not fit.
-        drop(simd::allocate::<f32>(len)?);
+        // candle aborts the process if the sums, or their copy in the result's dtype, do not fit.
+        let copies =
+            1 + usize::from(self.options.dtype != DType::F32 || self.options.bias.is_some());
+        let bytes = copies * self.options.dtype.size_in_bytes().max(size_of::<f32>());
+        std::hint::black_box(simd::allocate::<u8>(len.saturating_mul(bytes))?);
         Dequantized::new(self)?.multiply(dispatch::as_cpu)
     }
 

@@ -9,7 +9,7 @@ use crate::dispatch::Element;
 use crate::dispatch::simd::Sink;
 use crate::error::{Error, Result};
 use crate::random::philox::blocks_for;
-use crate::runtime::Position;
+use crate::runtime::{Position, must_repeat};
 
 /// A smaller range takes 32 bits a value, and a larger one 64, so that rejection stays rare.
 const NARROW: u64 = 1 << 26;
@@ -54,6 +54,7 @@ pub(in crate::random) struct Integers<T> {
 impl<T: Integer> Integers<T> {
     pub(in crate::random) fn new(range: Range<i64>) -> Result<Self> {
         let count = Self::count(&range)?;
+        must_repeat(&range);
         Ok(Self {
             low: range.start as u64,
             count,

@@ -5,7 +5,7 @@ use crate::dispatch::simd::Sink;
 use crate::error::{Error, Result};
 use crate::random::math::{Real, Sample, exponential, point_at};
 use crate::random::philox::{TILE_BYTES, Words, blocks_for};
-use crate::runtime::Position;
+use crate::runtime::{Position, must_repeat};
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -17,6 +17,7 @@ pub(in crate::random) struct Normal<T: Sample> {
 impl<T: Sample> Normal<T> {
     pub(in crate::random) fn new(mean: f64, std: f64) -> Result<Self> {
         Self::check(Self::NAME, mean, std)?;
+        must_repeat([mean, std].map(f64::to_bits));
         Ok(Self {
             std: Real::of(std),
             mean: Real::of(mean),

@@ -13,7 +13,7 @@ use crate::dispatch::simd::Sink;
 use crate::error::{Error, Result};
 use crate::random::math::{Real, Sample, clamp, exponential, normal_pair};
 use crate::random::philox::blocks_for;
-use crate::runtime::Position;
+use crate::runtime::{Position, must_repeat};
 
 /// Further from the mean than this many standard deviations, squares would overflow.
 const FURTHEST: f64 = 1e100;
@@ -52,6 +52,7 @@ impl<T: Sample> TruncatedNormal<T> {
             return refuse(format!("std must be positive, but is {std:?}"));
         }
         let (low, high) = (*range.start(), *range.end());
+        must_repeat([mean, std, low, high].map(f64::to_bits));
         let bounds = [T::at_least(low), T::at_most(high)];
         if range.is_empty() || low > T::MAX || high < -T::MAX || bounds[0] > bounds[1] {
             return refuse(format!(

@@ -9,7 +9,7 @@ use crate::dispatch::simd::Sink;
 use crate::error::{Error, Result};
 use crate::random::math::{Real, Sample, clamp};
 use crate::random::philox::{Words, blocks_for};
-use crate::runtime::Position;
+use crate::runtime::{Position, must_repeat};
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -23,6 +23,7 @@ pub(in crate::random) struct Uniform<T: Sample> {
 impl<T: Sample> Uniform<T> {
     pub(in crate::random) fn new(range: Range<f64>) -> Result<Self> {
         Self::check(&range)?;
+        must_repeat([range.start, range.end].map(f64::to_bits));
         let Range {
             start: low,
             end: high,

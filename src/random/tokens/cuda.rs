@@ -21,6 +21,12 @@ pub(super) fn choose<T: Float>(
     choice: &Choice,
     logits: View,
 ) -> Result<Storage> {
+    let Settings {
+        top_p,
+        top_k,
+        coldness,
+    } = choice.settings;
+    runtime::must_repeat((top_p.to_bits(), top_k, coldness.to_bits()));
     let (logits, fault) = (logits.gpu_values::<T>()?, runtime::fault_address(device)?);
     let mut tokens = runtime::alloc::<u32>(device, choice.rows)?;
     MODULE

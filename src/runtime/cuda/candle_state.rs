@@ -87,28 +87,8 @@ pub(super) fn has_cached_constants(ordinal: usize) -> bool {
 #[must_use]
 pub(crate) fn graph_safe_ops(device: &CudaDevice) -> impl Sized + use<> {
     USAGE.lock()[ordinal(device)].has_cached_constants = true;
-    (device.enable_cuda_graph_htod_cache(), PlainQuantized::new())
-}
-
-static PLAIN_QUANTIZED: Mutex<usize> = Mutex::new(0);
-
-/// While any lives, candle's quantised products take their plain kernels. The fast ones share a
-/// scratch buffer, which a larger product frees and replaces.
-struct PlainQuantized(());
-
-impl PlainQuantized {
-    fn new() -> Self {
-        let mut count = PLAIN_QUANTIZED.lock();
-        *count += 1;
-        platform::quantized::force_dmmv(true);
-        Self(())
-    }
-}
-
-impl Drop for PlainQuantized {
-    fn drop(&mut self) {
-        let mut count = PLAIN_QUANTIZED.lock();
-        *count -= 1;
-        platform::quantized::force_dmmv(*count > 0);
-    }
+    (
+        device.enable_cuda_graph_htod_cache(),
+        platform::quantized::Plain::new(),
+    )
 }

@@ -147,7 +147,7 @@ unsafe fn scalar_arguments(launch: &sys::CUDA_KERNEL_NODE_PARAMS) -> impl Iterat
         (status == CUresult::CUDA_SUCCESS).then_some((index, size))
     });
     sizes
-        .filter(|(_, size)| matches!(size, 2 | 4 | 8))
+        .filter(|(_, size)| matches!(size, 1 | 2 | 4 | 8))
         .map(|(index, size)| {
             // SAFETY: the node owns a value of this size for each of the function's parameters.
             let value =

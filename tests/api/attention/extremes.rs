@@ -67,6 +67,14 @@ fn huge_biases_keep_their_order(device: &Device) -> Result<()> {
         })?);
         check_both(&case)?;
     }
+    // An F64 mask may hold more than the scores can.
+    let x = Tensor::arange(0f32, 16.0, device)?.reshape((1, 1, 2, 8))?;
+    let mask = Tensor::new(&[[0f64, 1e39], [1e300, f64::NEG_INFINITY]], device)?;
+    let y = attention(&x, &x, &x, &AttentionOptions::new().mask(&mask))?;
+    assert_eq!(
+        y.flatten_all()?.to_vec1::<f32>()?,
+        Vec::from_iter((8..16).chain(0..8).map(|at| at as f32))
+    );
     Ok(())
 }
 

@@ -99,7 +99,7 @@ fn nvfp4_at_every_tensor_scale(device: &Device) -> Result<()> {
 }
 
 #[test]
-#[needs(gpusim, gpu)]
+#[needs(gpusim, hopper)]
 fn fp4_is_packed_as_it_is_rounded() {
     Process::simulated().run(|| {
         let x = sample(0, (4, 64))

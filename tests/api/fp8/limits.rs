@@ -62,13 +62,19 @@ fn a_value_rounded_past_its_dtype_saturates(device: &Device) -> Result<()> {
         assert_eq!(values(&quantizer.emulate(&x)?)[..2], [-65504.0, 1024.0]);
         assert_eq!(quantizer.error_report(&x)?.saturated, 0.5);
     }
+    // The smallest code is nearly twice as much.
+    let coarse = Quantizer::new(Format::E2M1).scaling(Scaling::Fixed(4.5e-6));
+    assert_eq!(
+        values(&coarse.emulate(&row(&[60000.0], DType::F16, device)?)?)[0],
+        65504.0
+    );
     Ok(())
 }
 
 fn what_is_far_too_large_is_infinite(device: &Device) -> Result<()> {
     let codes = E4M3
         .scaling(Scaling::Row)
-        .quantize(&row(&[1e5], DType::F32, device)?)?;
+        .quantize(&row(&[2e5], DType::F32, device)?)?;
     assert_eq!(values(&codes.dequantize(DType::F16)?)[0], f64::INFINITY);
     Ok(())
 }

@@ -12,6 +12,7 @@ on_each_device!(
     conv1d_has_the_weights_true_gradient,
     a_skip_connection_keeps_its_gradient,
     nan_is_the_largest,
+    windows_that_leave_pixels_over_have_their_gradients,
     autocast_rounds_a_convolution_to_bf16,
     a_convolution_absorbs_a_batch_norm,
 );
@@ -267,4 +268,36 @@ fn a_gpu_copies_out_only_some_windows_at_a_time() {
         assert!(cuda::memory_stats(&gpu)?.peak_allocated < 65 << 20);
         Ok(())
     });
+}
+
+fn windows_that_leave_pixels_over_have_their_gradients(device: &Device) -> Result<()> {
+    let gradient = |[height, width]: [usize; 2],
+                    op: &dyn Fn(&Tensor) -> candle_core::Result<Tensor>|
+     -> Result<_> {
+        let falling = Tensor::arange(0f32, (height * width) as f32, device)?.neg()?;
+        let x = Var::from_tensor(&falling.reshape((1, 1, height, width))?)?;
+        Ok(values(op(&x)?.backward()?.get(&x).unwrap()))
+    };
+    let is_corner = |at: usize| [at / 7, at % 7].iter().all(|side| [0, 2, 4].contains(side));
+    let corners = Vec::from_iter((0..49).map(|at| f64::from(is_corner(at))));
+    assert_eq!(gradient([7, 7], &|x| ops::max_pool2d(x, 2, 2, 0))?, corners);
+    assert_eq!(gradient([7, 7], &|x| ops::max_pool2d(x, 3, 2, 0))?, corners);
+    assert_eq!(
+        gradient([3, 3], &|x| ops::avg_pool2d(x, 2, 2, 0))?,
+        [0.25, 0.25, 0.0, 0.25, 0.25, 0.0, 0.0, 0.0, 0.0]
+    );
+    let strided = Conv2dConfig {
+        stride: 2,
+        ..Default::default()
+    };
+    let conv = Conv2d::new(
+        Tensor::ones((1, 1, 2, 2), DType::F32, device)?,
+        None,
+        strided,
+    );
+    assert_eq!(
+        gradient([4, 5], &|x| conv.forward(x))?,
+        [1.0, 1.0, 1.0, 1.0, 0.0].repeat(4)
+    );
+    Ok(())
 }

@@ -13,6 +13,8 @@ on_each_device!(
     sixteen_bit_weights_are_rounded_before_the_sums,
     any_layout_of_input_will_do,
     weights_that_are_not_finite_stay_so,
+    weights_at_the_end_of_their_dtype_stay_finite,
+    an_infinite_plain_weight_gives_infinity,
     autocast_rounds_the_activations,
     a_large_weight_is_widened_in_panels,
     a_table_and_its_head_share_their_codes,
@@ -316,4 +318,24 @@ fn a_weight_takes_little_more_than_its_codes_and_a_row_takes_one_launch() {
         }
         Ok(())
     });
+}
+
+fn weights_at_the_end_of_their_dtype_stay_finite(device: &Device) -> Result<()> {
+    let weight = (Tensor::eye(32, DType::F32, device)? * -64000.0)?.to_dtype(DType::F16)?;
+    let vb = VarBuilder::from_tensors([("weight".into(), weight)].into(), DType::F16, device);
+    let rceil = Quantizer::new(Format::E4M3).scaling(Scaling::Mx(MxScale::Rceil));
+    let layer = nn::linear_no_bias(32, 32, nn::quantize_weights(vb, rceil, |_| true))?;
+    for rows in [1, 40] {
+        let y = layer.forward(&Tensor::ones((rows, 32), DType::F16, device)?)?;
+        assert_eq!(values(&y), vec![-65504.0; rows * 32]);
+    }
+    assert_eq!(values(layer.weight())[0], -65504.0);
+    Ok(())
+}
+
+fn an_infinite_plain_weight_gives_infinity(device: &Device) -> Result<()> {
+    let weight = Tensor::full(half::bf16::INFINITY, (3, 72), device)?.contiguous()?;
+    let y = Linear::new(weight, None).forward(&Tensor::ones((1, 72), DType::BF16, device)?)?;
+    assert_eq!(values(&y), [f64::INFINITY; 3]);
+    Ok(())
 }

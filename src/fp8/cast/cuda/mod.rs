@@ -114,7 +114,9 @@ pub(super) fn parts<T: Float>(
     let (stream, x) = (device.cuda_stream(), x.gpu_values::<T>()?);
     let x = x.view();
     let (x, _read) = x.device_ptr(&stream);
-    let packing = Plan::new(cast, T::DTYPE, x, Output::PackedCodes).filter(|_| may_pack);
+    let packing = may_pack
+        .then(|| Plan::new(cast, T::DTYPE, x, Output::PackedCodes))
+        .flatten();
     let two_levels = cast.recipe.rule.kind == Kind::Nvfp4 && cast.tiling.len > 0;
     let codes = runtime::alloc::<u8>(device, cast.tiling.len >> u32::from(packing.is_some()))?;
     let scale_inv = runtime::alloc::<f32>(device, cast.tiling.blocks)?;

@@ -74,6 +74,7 @@ impl State {
 impl Preparation for State {
     /// A kernel writes the settings in stream order, without making the host wait.
     fn prepare(&self) -> Result<()> {
+        runtime::aborted::refuse("an optimiser's step")?;
         let (wanted, written) = &mut *self.settings.lock();
         wanted.check()?;
         let settings = Settings::new(wanted);

@@ -2,9 +2,6 @@
 
 use std::ops::Range;
 
-use candle_core::DType;
-use half::{bf16, f16};
-
 use super::panel::{LANES, Lanes};
 use crate::dispatch::simd::{split, vectorised};
 use crate::dispatch::{self, Float, View};
@@ -103,13 +100,8 @@ pub(super) fn make_finite(tile: &mut [f32], size: usize) -> Vec<usize> {
 /// A mean of finite values, which rounding must not carry beyond `T`.
 #[inline(always)]
 pub(in crate::ops::attention) fn mean_of<T: Float>(sum: f32, factor: f32) -> f32 {
-    let largest = match T::DTYPE {
-        DType::F16 => const { f16::MAX.to_f32_const() },
-        DType::BF16 => const { bf16::MAX.to_f32_const() },
-        _ => f32::MAX,
-    };
     match sum * factor {
-        mean if mean.abs() > largest && sum.is_finite() => largest.copysign(mean),
+        mean if mean.abs() > T::LARGEST && sum.is_finite() => T::LARGEST.copysign(mean),
         mean => mean,
     }
 }
