@@ -78,7 +78,7 @@ pub(crate) fn with_best_isa<R>(body: impl FnOnce() -> R) -> R {
     }
 }
 
-/// Hints that `len` values from `start` on will soon be read. The addresses need not be valid.
+/// Hints that `len` values from `start` on will soon be used. The addresses need not be valid.
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
 pub(crate) fn prefetch<T>(start: *const T, len: usize) {

@@ -67,51 +67,39 @@ mod avx512 {
     /// For blocks of `WORDS` words, so that sixteen of them fill as many registers.
     #[target_feature(enable = "avx512f,avx512bw")]
     fn raise<T: Input, const WORDS: usize>(x: &[T], amax: &mut [u32]) {
-        let is_short = size_of::<T>() == 2;
-        let max = |a, b| match is_short {
-            true => _mm512_max_epu16(a, b),
-            false => _mm512_max_epu32(a, b),
-        };
-        let even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
-        let odd = _mm512_add_epi32(even, _mm512_set1_epi32(1));
-        let halve = |a, b| {
-            max(
-                _mm512_permutex2var_epi32(a, even, b),
-                _mm512_permutex2var_epi32(a, odd, b),
-            )
-        };
-        let no_sign = _mm512_set1_epi32(if is_short { 0x7FFF_7FFF } else { i32::MAX });
-
         let per_register = size_of::<__m512i>() / size_of::<T>();
+        let no_sign = _mm512_set1_epi32(if size_of::<T>() == 2 {
+            0x7FFF_7FFF
+        } else {
+            i32::MAX
+        });
         for (x, amax) in x
             .chunks_exact(WORDS * per_register)
             .zip(amax.as_chunks_mut::<LANES>().0)
         {
-            let load = |register: usize| {
-                let values = &x[register * per_register..][..per_register];
-                // SAFETY: `values` is as large as a register.
-                _mm512_and_si512(
-                    unsafe { _mm512_loadu_si512(values.as_ptr().cast()) },
-                    no_sign,
-                )
-            };
-            let eighth = |part: usize| match WORDS {
-                8 => load(part),
-                16 => halve(load(2 * part), load(2 * part + 1)),
-                _ => halve(
-                    max(load(4 * part), load(4 * part + 1)),
-                    max(load(4 * part + 2), load(4 * part + 3)),
-                ),
-            };
-            let front = halve(halve(eighth(0), eighth(1)), halve(eighth(2), eighth(3)));
-            let back = halve(halve(eighth(4), eighth(5)), halve(eighth(6), eighth(7)));
-            let words = halve(front, back);
-            let high = || _mm512_max_epu16(_mm512_slli_epi32::<16>(words), words);
+            let mut all = [no_sign; WORDS];
+            for (index, register) in all.iter_mut().enumerate() {
+                // SAFETY: `x` is as large as `WORDS` registers.
+                let values = unsafe { _mm512_loadu_si512(x.as_ptr().cast::<__m512i>().add(index)) };
+                *register = _mm512_and_si512(values, no_sign);
+            }
+            if WORDS == 32 {
+                for index in 0..16 {
+                    all[index] = max::<T>(all[2 * index], all[2 * index + 1]);
+                }
+            }
+            if WORDS >= 16 {
+                halve::<T, 8>(&mut all);
+            }
+            halve::<T, 4>(&mut all);
+            halve::<T, 2>(&mut all);
+            halve::<T, 1>(&mut all);
+            let high = _mm512_max_epu16(_mm512_slli_epi32::<16>(all[0]), all[0]);
             let largest = match T::DTYPE {
-                DType::F32 => words,
-                DType::BF16 => _mm512_and_si512(high(), _mm512_set1_epi32(!0xFFFF)),
+                DType::F32 => all[0],
+                DType::BF16 => _mm512_and_si512(high, _mm512_set1_epi32(!0xFFFF)),
                 _ => _mm512_castps_si512(_mm512_cvtph_ps(_mm512_cvtepi32_epi16(
-                    _mm512_srli_epi32::<16>(high()),
+                    _mm512_srli_epi32::<16>(high),
                 ))),
             };
             // SAFETY: `amax` is as large as a register.
@@ -119,6 +107,30 @@ mod avx512 {
                 let before = _mm512_loadu_si512(amax.as_ptr().cast());
                 _mm512_storeu_si512(amax.as_mut_ptr().cast(), _mm512_max_epu32(before, largest));
             }
+        }
+    }
+
+    /// Fills the first `N` registers with the larger of each two neighbouring words in twice as many.
+    #[inline]
+    #[target_feature(enable = "avx512f,avx512bw")]
+    fn halve<T, const N: usize>(all: &mut [__m512i]) {
+        let even = _mm512_setr_epi32(0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30);
+        let odd = _mm512_add_epi32(even, _mm512_set1_epi32(1));
+        for index in 0..N {
+            let (a, b) = (all[2 * index], all[2 * index + 1]);
+            all[index] = max::<T>(
+                _mm512_permutex2var_epi32(a, even, b),
+                _mm512_permutex2var_epi32(a, odd, b),
+            );
+        }
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx512f,avx512bw")]
+    fn max<T>(a: __m512i, b: __m512i) -> __m512i {
+        match size_of::<T>() {
+            2 => _mm512_max_epu16(a, b),
+            _ => _mm512_max_epu32(a, b),
         }
     }
 }

@@ -258,8 +258,9 @@ fn map_runs<T: Copy, O, const RUN: usize>(
 ) {
     let ((runs, rest), (out, out_rest)) = (x.as_chunks::<RUN>(), out.as_chunks_mut::<RUN>());
     for (index, (run, out)) in runs.iter().zip(out).enumerate() {
-        // Measuring the next tile would otherwise wait for memory, with nothing else to do.
+        // Measuring and rounding take turns, and memory would otherwise be idle in one or the other.
         prefetch(run.as_ptr().wrapping_add(TILE), RUN);
+        prefetch(out.as_ptr().wrapping_add(TILE), RUN);
         // The copy shows the compiler that the writes cannot change the run.
         let (run, scales) = (*run, scales(index));
         for lane in 0..RUN {
