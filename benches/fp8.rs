@@ -6,10 +6,11 @@
 //! |---|---|---|
 //! | `fake_e4m3` | 1.7; 2.6 | 1.11 |
 //! | `dynamic_e4m3` | 2.5; 3.5 | 1.67 |
-//! | `row_e4m3` | 2.5; 3.5 | 1.11 |
+//! | `row_e4m3` | 1.7; 3.5 | 1.05 |
 //! | `long_row_e4m3`, `nvfp4_fake` | | 1.67 |
-//! | `mxfp8_fake`, `1x128_e4m3` | 3.5; 5.5 | 1.11 |
-//! | `128x128_e4m3` | | 1.11 |
+//! | `mxfp8_fake` | 1.7; 5.5 | 1.05 |
+//! | `1x128_e4m3` | 3.5; 5.5 | 1.11 |
+//! | `128x128_e4m3` | | 1.05 |
 
 mod support;
 
@@ -88,6 +89,15 @@ fn casts(criterion: &mut Criterion, device: &Device, dtype: DType, elements: usi
             |x| quantizer.quantize(&x),
             move |codes| codes.dequantize(dtype),
         );
+    }
+    let fp4 = Quantizer::new(Format::E2M1);
+    for (name, scaling) in [
+        ("mxfp4_packed", Scaling::Mx(MxScale::Floor)),
+        ("nvfp4_packed", Scaling::Nvfp4),
+    ] {
+        case(criterion, id(name), Ok, move |x| {
+            fp4.scaling(scaling).quantize_packed(x)
+        });
     }
     if device.is_cpu() {
         // candle 0.11 cannot find its own kernels for this dtype on a GPU.
