@@ -176,9 +176,12 @@ impl Published {
             }
             (None, [], _) => return Ok(None),
             (None, [_], _) if declared.is_uncompressed => return Ok(None),
-            (None, [scale], [leading @ .., pairs])
-                if has_bytes && let Some(scaling) = four_bit_scaling(files, scale) =>
-            {
+            (None, [scale], _) => {
+                let scaling = four_bit_scaling(files, scale).filter(|_| has_bytes);
+                let (Some(scaling), [leading @ .., pairs]) = (scaling, stored) else {
+                    let reason = "has a scale but is not FP8, MXFP4 or NVFP4, so what its values mean is unknown";
+                    return Err(files.invalid(codes, reason.to_owned()));
+                };
                 let packed = weight(
                     name,
                     [leading, &[2 * pairs]].concat(),
@@ -190,10 +193,6 @@ impl Published {
                     upper: UpperScale::of(files, name, scaling)?,
                     ..packed
                 }));
-            }
-            (None, [_], _) => {
-                "has a scale but is not FP8, MXFP4 or NVFP4, so what its values mean is unknown"
-                    .into()
             }
         };
         Err(files.invalid(codes, reason))
