@@ -106,6 +106,11 @@ pub(super) fn drawn(
     match init {
         Init::Const(value) => constant(value, shape.clone(), dtype, device),
         Init::Randn { mean, stdev } => generator.normal(mean, stdev, shape, dtype, device),
+        // candle-nn bounds a bias by one over the root of the inputs. With none, PyTorch's is zero.
+        Init::Uniform {
+            lo: f64::NEG_INFINITY,
+            up: f64::INFINITY,
+        } => constant(0.0, shape.clone(), dtype, device),
         Init::Uniform { lo, up } => generator.uniform(lo..up, shape, dtype, device),
         Init::Kaiming {
             dist,

@@ -141,6 +141,20 @@ fn an_empty_batch_gives_zero_gradients(device: &Device) -> Result<()> {
     Ok(())
 }
 
+fn a_layer_may_have_no_inputs(device: &Device) -> Result<()> {
+    for vb in [
+        nn::var_builder(&nn::VarMap::new(), F32, device),
+        nn::VarBuilder::from_varmap(&nn::VarMap::new(), F32, device),
+    ] {
+        let layer = nn::linear(0, 5, vb)?;
+        assert_eq!(
+            values(&layer.forward(&Tensor::zeros((2, 0), F32, device)?)?),
+            [0.0; 10]
+        );
+    }
+    Ok(())
+}
+
 /// Stacked weights, parameters that broadcast, and learnt angles have no kernel.
 fn unusual_parameters_follow_candle_nn(device: &Device) -> Result<()> {
     let x = drawn(0, &[2, 3, 5, 4], device);
@@ -270,6 +284,7 @@ on_each_device!(
     extreme_values_give_the_right_result,
     a_frozen_weight_gets_no_gradient,
     an_empty_batch_gives_zero_gradients,
+    a_layer_may_have_no_inputs,
     unusual_parameters_follow_candle_nn,
     sdpa_is_attention,
     bad_input_is_named,
