@@ -1,19 +1,14 @@
-//! Fetching a model from the Hugging Face Hub, once.
-//!
-//! This does not use `hf-hub`. Its light releases fail on mirrors that give an ETag only for `HEAD`,
-//! and 1.0 would add over 130 crates to every build of the tests.
+//! Fetching a model from the Hugging Face Hub, once, into the cache that transformers uses.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::time::Duration;
-use std::{env, fs, io};
+use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
+use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
+use hf_hub::{HFClientBuilder, HFClientSync, HFError};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Deserialize;
-use ureq::config::RedirectAuthHeaders;
-use ureq::tls::{RootCerts, TlsConfig};
 
 use super::text::read_json;
 
@@ -33,14 +28,12 @@ struct Index {
 }
 
 pub struct Hub {
-    pub endpoint: String,
-    /// Holds a folder for each model.
-    pub cache: PathBuf,
-    pub token: Option<String>,
+    client: HFClientSync,
+    cache: PathBuf,
 }
 
 impl Hub {
-    /// Reads `HF_ENDPOINT`, `HF_HOME` and `HF_TOKEN`.
+    /// Reads `HF_ENDPOINT`, `HF_HOME` and `HF_TOKEN`. hf-hub would take a blank one as a value.
     pub fn from_env() -> Result<Self> {
         let variable =
             |name| Some(env::var(name).ok()?.trim().to_owned()).filter(|value| !value.is_empty());
@@ -48,129 +41,115 @@ impl Hub {
             .map(PathBuf::from)
             .or_else(|| Some(env::home_dir()?.join(".cache/huggingface")))
             .context("there is no home folder to keep models in: set HF_HOME")?;
-        Ok(Self {
-            endpoint: variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into()),
-            cache: home.join("candle-accelerator"),
-            token: variable("HF_TOKEN"),
-        })
+        let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
+        let mut client = HFClientBuilder::new().endpoint(&endpoint);
+        if let Some(token) = variable("HF_TOKEN") {
+            client = client.token(token);
+        }
+        Self::new(client, home.join("hub")).with_context(|| format!("HF_ENDPOINT is {endpoint:?}"))
     }
 
-    /// The folder with the model's configuration, tokenizer and weights. What is already there is
-    /// not fetched again.
+    pub fn new(client: HFClientBuilder, cache: PathBuf) -> Result<Self> {
+        let client = client.cache_dir(&cache).build_sync()?;
+        Ok(Self { client, cache })
+    }
+
+    /// The model's folder. Once that is whole, this needs no network.
     pub fn fetch(&self, name: &str) -> Result<PathBuf> {
-        let (folder, agent) = (self.folder(name)?, agent());
-        let fetch = |file: &str| self.download(&agent, name, file);
-        let require = |file: &str| -> Result<()> {
-            ensure!(
-                fetch(file)?,
-                "{name} is not a folder, and {} has no {file} for it",
-                self.endpoint
-            );
-            Ok(())
-        };
-        require("config.json")?;
-        require("tokenizer.json")?;
-        if folder.join(INDEX).exists() || !fetch(WEIGHTS)? {
-            ensure!(fetch(INDEX)?, "{name} has no safetensors weights");
-            shards(&folder.join(INDEX))?
-                .iter()
-                .try_for_each(|shard| require(shard))?;
-        }
-        Ok(folder)
-    }
-
-    /// Adds those of the [`EXTRAS`] that the model has. It asks only once, so later runs need no network.
-    pub fn fetch_extras(&self, name: &str) -> Result<()> {
-        let (marker, agent) = (self.folder(name)?.join(".extras"), agent());
-        if !marker.exists() {
-            for file in EXTRAS {
-                self.download(&agent, name, file)?;
-            }
-            fs::write(marker, "")?;
-        }
-        Ok(())
-    }
-
-    fn folder(&self, name: &str) -> Result<PathBuf> {
         ensure!(
             name.split('/').count() <= 2 && name.split('/').all(is_plain_name),
             "{name:?} is neither a folder nor a model name such as HuggingFaceTB/SmolLM2-135M-Instruct"
         );
-        Ok(self.cache.join(name.replace('/', "--")))
-    }
+        let missing =
+            |file: &str| format!("{name} is not a folder, and the Hub has no {file} for it");
+        let config = self.file(name, "main", "config.json")?;
+        let mut folder = config.with_context(|| missing("config.json"))?;
+        folder.pop();
+        // The folder is named after a commit, from which the other files must come too.
+        let commit = folder.file_name().unwrap_or_default().to_string_lossy();
+        let fetch = |file: &str| self.file(name, &commit, file);
+        let require = |file: &str| fetch(file)?.with_context(|| missing(file));
 
-    /// False if the server has no such file.
-    fn download(&self, agent: &ureq::Agent, name: &str, file: &str) -> Result<bool> {
-        let url = format!(
-            "{}/{name}/resolve/main/{file}",
-            self.endpoint.trim_end_matches('/')
-        );
-        self.save(agent, &url, &self.folder(name)?, file)
-            .with_context(|| format!("fetching {url}"))
-    }
-
-    /// A file gets its name only once it is whole.
-    fn save(&self, agent: &ureq::Agent, url: &str, folder: &Path, file: &str) -> Result<bool> {
-        let path = folder.join(file);
-        if path.exists() {
-            return Ok(true);
-        }
-        let mut request = agent.get(url);
-        if let Some(token) = &self.token {
-            request = request.header("Authorization", format!("Bearer {token}"));
-        }
-        let body = match request.call() {
-            Err(ureq::Error::StatusCode(404)) => return Ok(false),
-            Err(ureq::Error::StatusCode(status @ (401 | 403))) => {
-                bail!(
-                    "refused with status {status}: check the name, or set HF_TOKEN if the model is gated"
-                )
+        require("tokenizer.json")?;
+        if folder.join(INDEX).exists() || fetch(WEIGHTS)?.is_none() {
+            let index = fetch(INDEX)?.with_context(|| missing("safetensors weights"))?;
+            for shard in shards(&index)? {
+                require(&shard)?;
             }
-            response => response?.into_body(),
-        };
-        let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {eta}")?;
-        let bar = body
-            .content_length()
-            .map_or_else(ProgressBar::no_length, ProgressBar::new);
-        let bar = bar.with_style(style).with_message(file.to_owned());
-
-        fs::create_dir_all(folder).with_context(|| format!("creating {}", folder.display()))?;
-        // Under one name, interrupted runs leave only one part. Ranks take turns with it.
-        let part = folder.join(format!(".{file}.partial"));
-        let mut partial = fs::File::options()
-            .write(true)
-            .create(true)
-            .truncate(false)
-            .open(&part)?;
-        partial
-            .lock()
-            .context("set HF_HOME to a folder whose files can be locked")?;
-        if path.exists() {
-            let _ = fs::remove_file(part);
-            return Ok(true);
         }
-        partial.set_len(0)?;
-        io::copy(&mut bar.wrap_read(body.into_reader()), &mut partial)?;
-        partial.sync_all()?;
-        fs::rename(part, path)?;
-        Ok(true)
+        // hf-hub does not remember which files a mirror lacks.
+        let asked = folder.join(".extras");
+        if !asked.exists() {
+            for file in EXTRAS {
+                fetch(file)?;
+            }
+            let _ = fs::write(asked, "");
+        }
+        Ok(folder)
+    }
+
+    /// `None` if the model has no such file.
+    fn file(&self, name: &str, revision: &str, file: &str) -> Result<Option<PathBuf>> {
+        let (owner, model) = hf_hub::split_id(name);
+        let model = self.client.model(owner, model);
+        let request = || model.download_file().revision(revision).filename(file);
+        match request().local_files_only(true).send() {
+            Ok(path) => return Ok(Some(path)),
+            Err(HFError::EntryNotFound { .. }) => return Ok(None),
+            Err(_) => {}
+        }
+
+        let _turn = self.wait_for_other_ranks()?;
+        let style = ProgressStyle::with_template("{msg} {wide_bar} {bytes}/{total_bytes} {eta}")?;
+        let bar = ProgressBar::no_length()
+            .with_style(style)
+            .with_message(file.to_owned());
+        let path = match request().progress(Shown(bar.clone())).send() {
+            Err(HFError::EntryNotFound { .. }) => return Ok(None),
+            Err(error @ (HFError::AuthRequired { .. } | HFError::Forbidden { .. })) => {
+                bail!("{name}: check the name, or set HF_TOKEN if the model is gated. {error}")
+            }
+            found => found.with_context(|| format!("fetching {file} of {name}"))?,
+        };
+        // hf-hub keeps whatever a download's reply holds, an error page too.
+        let size = fs::metadata(&path)?.len();
+        if let Some(announced) = bar.length().filter(|&bytes| bytes != 0 && bytes != size) {
+            fs::remove_file(fs::canonicalize(&path)?)?;
+            let _ = fs::remove_file(path);
+            bail!("the Hub sent {size} bytes for {file} of {name}, not {announced}: try again")
+        }
+        Ok(Some(path))
+    }
+
+    /// hf-hub's own lock gives up after ten seconds, which weights outlast.
+    fn wait_for_other_ranks(&self) -> Result<fs::File> {
+        let locks = self.cache.join(".locks");
+        fs::create_dir_all(&locks)
+            .and_then(|()| fs::File::create(locks.join("candle-accelerator.lock")))
+            .and_then(|lock| lock.lock().map(|()| lock))
+            .with_context(|| format!("locking {}: set HF_HOME to another folder", locks.display()))
     }
 }
 
-#[allow(deprecated, reason = "ring builds with only a C compiler")]
-fn agent() -> ureq::Agent {
-    let tls = TlsConfig::builder()
-        .root_certs(RootCerts::PlatformVerifier)
-        .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
-    let patience = Some(Duration::from_secs(60));
-    ureq::Agent::config_builder()
-        .tls_config(tls.build())
-        // Weights come from another host, which must not see the token.
-        .redirect_auth_headers(RedirectAuthHeaders::SameHost)
-        .timeout_connect(patience)
-        .timeout_per_read(patience)
-        .build()
-        .new_agent()
+struct Shown(ProgressBar);
+
+impl ProgressHandler for Shown {
+    fn on_progress(&self, event: &ProgressEvent) {
+        let ProgressEvent::Download(event) = event else {
+            return;
+        };
+        match event {
+            DownloadEvent::Start { total_bytes, .. } => self.0.set_length(*total_bytes),
+            DownloadEvent::Progress { files } => {
+                self.0
+                    .set_position(files.iter().map(|file| file.bytes_completed).sum());
+            }
+            DownloadEvent::AggregateProgress {
+                bytes_completed, ..
+            } => self.0.set_position(*bytes_completed),
+            DownloadEvent::Complete => self.0.finish_and_clear(),
+        }
+    }
 }
 
 /// The files that an index refers to. The same one may come up many times.

@@ -31,10 +31,7 @@ impl Pretrained {
         if Path::new(model).is_dir() {
             return Self::open(model.as_ref());
         }
-        let hub = Hub::from_env()?;
-        let folder = hub.fetch(model)?;
-        hub.fetch_extras(model)?;
-        Self::open(&folder)
+        Self::open(&Hub::from_env()?.fetch(model)?)
     }
 
     /// No weight is read yet.

@@ -24,6 +24,7 @@ mod source {
 
 mod finetune;
 mod generate;
+mod hub;
 mod llm;
 mod llm_fp8;
 
