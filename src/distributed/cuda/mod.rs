@@ -2,6 +2,7 @@
 
 mod aborts;
 mod links;
+mod lobby;
 mod message;
 mod nccl;
 mod poller;

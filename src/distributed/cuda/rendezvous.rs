@@ -3,24 +3,21 @@
 //! Rank 0 answers only when every rank has arrived and they all agree, because NCCL's own
 //! start-up would wait for ever for a rank that is missing, repeated or of another world.
 
-use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use super::failure;
-use super::message::{Hello, JobId, Refusal, Reply, UniqueId, job_id};
+use super::lobby::{Lobby, is_transient};
+use super::message::{Hello, Refusal, Reply, UniqueId, job_id};
 use crate::distributed::Config;
-use crate::distributed::config::{PORT_VARIABLE, SECRET_VARIABLE};
+use crate::distributed::config::PORT_VARIABLE;
 use crate::error::Result;
 
-const ACCEPT_INTERVAL: Duration = Duration::from_millis(2);
 const RETRY_INTERVAL: Duration = Duration::from_millis(50);
 /// Keeps one address of a host from using up the time of its others.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// Connections that have yet to say hello. Beyond this the oldest is closed; a rank tries again.
-const MAX_STRANGERS: usize = 128;
 
 /// The connections, which stay open, by the rank that each leads to.
 type Streams = Vec<(usize, TcpStream)>;
@@ -73,11 +70,7 @@ fn serve(
     deadline: Instant,
     create: impl FnOnce() -> Result<UniqueId>,
 ) -> Result<(UniqueId, Streams)> {
-    let mut lobby = Lobby {
-        world_size: own.world_size,
-        job: own.job,
-        ..Lobby::default()
-    };
+    let mut lobby = Lobby::new(own);
     let address = listener.local_addr().ok();
     let gathered = lobby.gather(&listener, deadline);
     // A rank that goes on to start another communicator must not reach this listener.
@@ -95,172 +88,8 @@ fn serve(
             ))),
         ),
     };
-    let reply = Reply(reply).encode();
-    let strangers = lobby.strangers.iter().map(|stranger| &stranger.stream);
-    let unwelcome = strangers.chain(&lobby.refused).filter(|_| outcome.is_err());
-    for mut stream in lobby.ranks.values().chain(unwelcome) {
-        // The reply fits in any socket's buffer, and a rank that misses it runs out of time.
-        let _ = stream.write_all(&reply);
-    }
-    let streams = lobby
-        .ranks
-        .into_iter()
-        .map(|(rank, stream)| (rank as usize, stream));
+    let streams = lobby.answer(Reply(reply));
     Ok((outcome?, streams.collect()))
-}
-
-/// Rank 0's connections. None of them blocks, so a silent one holds up nobody.
-#[derive(Default)]
-struct Lobby {
-    world_size: u32,
-    job: JobId,
-    /// Whether a process of another job was turned away.
-    saw_other_job: bool,
-    strangers: VecDeque<Stranger>,
-    ranks: BTreeMap<u32, TcpStream>,
-    refused: Option<TcpStream>,
-}
-
-impl Lobby {
-    /// Waits until all ranks are present, or there is a reason to refuse them.
-    fn gather(&mut self, listener: &TcpListener, deadline: Instant) -> io::Result<Option<Refusal>> {
-        loop {
-            self.accept(listener)?;
-            if let Err(refusal) = self.read_hellos() {
-                return Ok(Some(refusal));
-            }
-            if self.missing() == 0 {
-                self.ranks.retain(|_, stream| is_waiting(stream));
-            }
-            if self.missing() == 0 {
-                return Ok(None);
-            }
-            if Instant::now() >= deadline {
-                let first = (1..self.world_size).find(|rank| !self.ranks.contains_key(rank));
-                return Ok(first.map(|first| Refusal::MissingRanks {
-                    first,
-                    count: self.missing(),
-                }));
-            }
-            sleep(ACCEPT_INTERVAL);
-        }
-    }
-
-    /// Adds what only rank 0 knows of why ranks may be missing.
-    fn explain(&self, refusal: Refusal, address: Option<SocketAddr>) -> String {
-        match (refusal, address) {
-            (Refusal::MissingRanks { .. }, _) if self.saw_other_job => format!(
-                "{refusal}; a process with another job id was turned away, so give all ranks the \
-                 same {SECRET_VARIABLE}"
-            ),
-            (Refusal::MissingRanks { .. }, Some(address)) if address.ip().is_loopback() => format!(
-                "{refusal}; rank 0 listened at {address}, so for ranks on other machines set its \
-                 MASTER_ADDR to the IP address by which they know it"
-            ),
-            _ => refusal.to_string(),
-        }
-    }
-
-    fn missing(&self) -> u32 {
-        self.world_size - 1 - self.ranks.len() as u32
-    }
-
-    fn accept(&mut self, listener: &TcpListener) -> io::Result<()> {
-        for stream in listener.incoming().take(MAX_STRANGERS) {
-            let stream = match stream {
-                Err(error)
-                    if is_transient(&error) || error.kind() == ErrorKind::ConnectionAborted =>
-                {
-                    break;
-                }
-                stream => stream?,
-            };
-            stream.set_nonblocking(true)?;
-            if self.strangers.len() == MAX_STRANGERS {
-                self.strangers.pop_front();
-            }
-            self.strangers.push_back(Stranger {
-                stream,
-                received: Vec::new(),
-            });
-        }
-        Ok(())
-    }
-
-    fn read_hellos(&mut self) -> Result<(), Refusal> {
-        for _ in 0..self.strangers.len() {
-            let Some(mut stranger) = self.strangers.pop_front() else {
-                break;
-            };
-            match stranger.read_hello() {
-                Ok(Some(hello)) => self.admit(hello, stranger.stream)?,
-                Err(error) if is_transient(&error) => self.strangers.push_back(stranger),
-                Ok(None) | Err(_) => {}
-            }
-        }
-        Ok(())
-    }
-
-    fn admit(
-        &mut self,
-        Hello {
-            rank,
-            world_size,
-            job,
-        }: Hello,
-        mut stream: TcpStream,
-    ) -> Result<(), Refusal> {
-        // Whatever else it says, it must not end this job.
-        if job != self.job {
-            self.saw_other_job = true;
-            let _ = stream.write_all(&Reply(Err(Refusal::OtherJob)).encode());
-            return Ok(());
-        }
-        let refusal = if world_size != self.world_size {
-            Refusal::UnequalWorlds {
-                rank,
-                theirs: world_size,
-                ours: self.world_size,
-            }
-        } else if rank == 0 || self.ranks.get(&rank).is_some_and(is_waiting) {
-            Refusal::RepeatedRank { rank }
-        } else {
-            self.ranks.insert(rank, stream);
-            return Ok(());
-        };
-        self.refused = Some(stream);
-        Err(refusal)
-    }
-}
-
-struct Stranger {
-    stream: TcpStream,
-    received: Vec<u8>,
-}
-
-impl Stranger {
-    /// Keeps what has arrived when it would block.
-    fn read_hello(&mut self) -> io::Result<Option<Hello>> {
-        let wanted = Hello::BYTES - self.received.len();
-        (&self.stream)
-            .take(wanted as u64)
-            .read_to_end(&mut self.received)?;
-        Ok(Hello::decode(&self.received))
-    }
-}
-
-/// Whether a rank that said hello is still there. One that was restarted may take its place.
-fn is_waiting(stream: &TcpStream) -> bool {
-    stream
-        .peek(&mut [0])
-        .is_err_and(|error| is_transient(&error))
-}
-
-fn is_transient(error: &io::Error) -> bool {
-    matches!(
-        error.kind(),
-        ErrorKind::WouldBlock | ErrorKind::TimedOut | ErrorKind::Interrupted
-    )
 }
 
 /// Keeps trying until the deadline: rank 0 may start later, and so may its name's DNS record.
@@ -322,6 +151,7 @@ fn time_left(deadline: Instant) -> Option<Duration> {
 mod tests {
     use std::thread::{JoinHandle, spawn};
 
+    use super::super::lobby::{ACCEPT_INTERVAL, MAX_STRANGERS};
     use super::super::message::ID_BYTES;
     use super::*;
 
