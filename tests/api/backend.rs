@@ -148,8 +148,8 @@ fn kernels_index_past_two_to_the_32() {
     });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn the_backend_makes_plain_tensors_on_the_shared_handle() {
     Process::with_gpus(1).run(|| {
         let (backend, shape) = (CudaBackend::new(0)?, Shape::from(3));
@@ -197,8 +197,8 @@ fn the_backend_makes_plain_tensors_on_the_shared_handle() {
     });
 }
 
-#[test]
 #[needs(two_gpus)]
+#[test]
 fn seeds_reach_the_constructors_of_the_devices_that_they_name() {
     Process::with_gpus(2).run(|| {
         let check = |seeds: [u64; 3]| {
@@ -253,8 +253,8 @@ fn arange_stays_below_its_end_after_rounding() -> Result<()> {
 }
 
 #[cfg(feature = "cuda")]
-#[test]
 #[needs(gpu)]
+#[test]
 fn a_16_bit_product_leaves_candles_math_mode_as_it_was() {
     use candle_core::cuda::cudarc::cublas::sys::{cublasGetMathMode, cublasMath_t};
 

@@ -195,8 +195,8 @@ fn bad_inputs_are_refused(device: &Device) -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn a_graph_replays_both_passes() {
     Process::with_gpus(1).run(|| {
         let gpu = accel::device(0)?;
@@ -222,8 +222,8 @@ fn a_graph_replays_both_passes() {
     });
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn only_the_wanted_gradients_are_computed() {
     Process::simulated().run(|| {
         let gpu = accel::device(0)?;
@@ -242,8 +242,8 @@ fn only_the_wanted_gradients_are_computed() {
     });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn calls_in_a_recurrence_do_not_each_keep_the_weights_codes() {
     Process::with_gpus(1).run(|| {
         let (gpu, side, calls) = (accel::device(0)?, 256, 20);

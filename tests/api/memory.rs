@@ -26,8 +26,8 @@ fn empty_cache_succeeds_without_a_gpu() {
         });
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn asking_opens_no_gpu() {
     Process::simulated().run(|| {
         cuda::empty_cache()?;
@@ -43,8 +43,8 @@ fn asking_opens_no_gpu() {
     });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn statistics_follow_stock_tensors() {
     Process::with_gpus(1).run(|| {
         let tensor = Tensor::zeros(64 * MIB, DType::U8, &accel::device(0)?)?;
@@ -67,8 +67,8 @@ fn statistics_follow_stock_tensors() {
     });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn statistics_see_a_gpu_that_only_a_stock_handle_opened() {
     Process::with_gpus(1).run(|| {
         let _tensor = Tensor::zeros(MIB, DType::U8, &Device::new_cuda(0)?)?;
@@ -77,8 +77,8 @@ fn statistics_see_a_gpu_that_only_a_stock_handle_opened() {
     });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn memory_dropped_on_another_thread_returns_to_the_driver() {
     Process::with_gpus(1).run(|| {
         let live = accel::with_device(0, || accel::full(5u32, 1000))?;
@@ -92,8 +92,8 @@ fn memory_dropped_on_another_thread_returns_to_the_driver() {
     });
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn a_warm_pool_reserves_nothing_more() {
     Process::simulated().run(|| {
         let cycle = || (drop(bytes(64 * MIB)?), Ok(cuda::synchronize()?)).1;
@@ -106,8 +106,8 @@ fn a_warm_pool_reserves_nothing_more() {
     });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn running_out_is_typed_and_recoverable() {
     Process::with_gpus(1).may_complain().run(|| {
         let _live = bytes(32 * MIB)?;
@@ -130,8 +130,8 @@ fn running_out_is_typed_and_recoverable() {
     });
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn a_failed_allocation_trims_and_tries_again() {
     Process::simulated().may_complain().run(|| {
         drop(bytes(128 * MIB)?);
@@ -142,8 +142,8 @@ fn a_failed_allocation_trims_and_tries_again() {
     });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn a_limit_holds_for_stock_tensors_and_can_be_lifted() {
     Process::with_gpus(1).may_complain().run(|| {
         cuda::set_memory_limit(0, 150 * MIB)?;
@@ -165,8 +165,8 @@ fn a_limit_holds_for_stock_tensors_and_can_be_lifted() {
     });
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn a_gpu_without_pools_works_and_says_what_it_lacks() {
     Process::simulated().env("GPUSIM_POOLS", "0").run(|| {
         assert_eq!(bytes(0)?.dims(), [0]);

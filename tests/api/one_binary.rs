@@ -68,8 +68,8 @@ fn falls_back(process: Process, is_reason: fn(&Unavailable) -> bool, words: &[&s
     assert!(!printed.unwrap_or_default().contains("panicked"));
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn with_no_libraries() {
     let process = lacking("no-libraries", &LIBRARIES);
     let is_reason = |reason: &_| matches!(reason, Unavailable::NoDriver { .. });
@@ -80,8 +80,8 @@ fn with_no_libraries() {
     );
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn with_a_driver_but_no_toolkit() {
     let process = lacking("no-toolkit", &LIBRARIES[2..]);
     let is_reason = |reason: &_| matches!(reason, Unavailable::MissingLibraries { .. });
@@ -92,8 +92,8 @@ fn with_a_driver_but_no_toolkit() {
     );
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn with_a_stub_driver() {
     for nvml in ["0", "1"] {
         let process = Process::simulated()
@@ -107,8 +107,8 @@ fn with_a_stub_driver() {
     }
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn with_no_gpus() {
     let process = Process::simulated().env("GPUSIM_GPUS", "0").may_complain();
     falls_back(
@@ -118,8 +118,8 @@ fn with_no_gpus() {
     );
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn with_every_gpu_hidden() {
     for (name, value) in [("CUDA_VISIBLE_DEVICES", ""), ("CUDA_DEVICE_ORDER", "pci")] {
         let process = Process::simulated().env(name, value).may_complain();
@@ -128,8 +128,8 @@ fn with_every_gpu_hidden() {
     }
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn with_a_driver_that_will_not_start() {
     let process = Process::simulated()
         .env("GPUSIM_FAIL", "cuInit:803")
@@ -165,8 +165,8 @@ fn with_gpus_that_cannot_run_the_target() {
         });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn a_stock_handle_works_before_any_call_of_ours() {
     Process::with_gpus(1).run(|| {
         let x = Tensor::new(&[[1f32, 2.], [3., 4.]], &Device::new_cuda(0)?)?;
@@ -182,8 +182,8 @@ fn a_stock_handle_works_before_any_call_of_ours() {
 }
 
 /// Each kind of stub gives a value that is valid for its type.
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn calls_into_a_missing_library_fail_cleanly() {
     use cudarc::{cublas, cublaslt, curand, driver, nvrtc};
 
@@ -223,8 +223,8 @@ fn in_a_fork(body: impl FnOnce() -> Result<()>) {
     }
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn a_fork_after_the_driver_started_is_an_error() {
     Process::with_gpus(1).run(|| {
         let device = accel::device(0)?;

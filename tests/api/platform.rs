@@ -117,8 +117,8 @@ const INDEX_ROWS: [(Option<&str>, &[usize]); 15] = [
     (Some("0"), &[0]),
 ];
 
-#[test]
 #[needs(gpusim)]
+#[test]
 fn ordinals_on_a_uniform_machine() {
     check_lists(
         FOUR,
@@ -127,14 +127,14 @@ fn ordinals_on_a_uniform_machine() {
     );
 }
 
-#[test]
 #[needs(gpusim)]
+#[test]
 fn ordinals_on_a_mixed_machine_in_pci_order() {
     check_lists(MIXED, "PCI_BUS_ID", &[&INDEX_ROWS[..], &UUID_ROWS].concat());
 }
 
-#[test]
 #[needs(gpusim)]
+#[test]
 fn ordinals_on_a_mixed_machine_fastest_first() {
     let fastest_first = [1, 3, 2, 0];
     let physical = |places: &[usize]| Vec::from_iter(places.iter().map(|&at| fastest_first[at]));
@@ -147,8 +147,8 @@ fn ordinals_on_a_mixed_machine_fastest_first() {
     );
 }
 
-#[test]
 #[needs(gpusim)]
+#[test]
 fn both_sources_give_the_same_facts() {
     for (nvml, source) in [("1", Source::Nvml), ("0", Source::Driver)] {
         let process = machine("t4,h100").env("GPUSIM_MEMORY", "2G");
@@ -172,8 +172,8 @@ fn both_sources_give_the_same_facts() {
     }
 }
 
-#[test]
 #[needs(gpusim)]
+#[test]
 fn without_nvml_physical_ids_come_from_the_list() {
     let process = machine(FOUR).env("GPUSIM_NVML", "0");
     process.env(LIST, "3,1").run(|| {
@@ -184,8 +184,8 @@ fn without_nvml_physical_ids_come_from_the_list() {
     });
 }
 
-#[test]
 #[needs(gpusim)]
+#[test]
 fn nvml_starts_once_and_the_driver_not_at_all() {
     machine(FOUR).env(LIST, "3,1").run(|| {
         std::thread::scope(|scope| {
@@ -207,8 +207,8 @@ fn nvml_starts_once_and_the_driver_not_at_all() {
     });
 }
 
-#[test]
 #[needs(gpusim)]
+#[test]
 fn links_between_gpus() {
     let cases = [
         ("GPUSIM_NVSWITCH", "0", Link::NvLink),
@@ -239,8 +239,8 @@ fn links_between_gpus() {
     });
 }
 
-#[test]
 #[needs(gpusim)]
+#[test]
 fn warnings_name_the_variable() {
     let cases: [(_, _, _, &[&str]); 7] = [
         (
@@ -287,8 +287,8 @@ fn the_build_decides_what_cuda_reports() {
     }
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn properties_agree_with_the_platform() -> Result<()> {
     require_gpus(1);
     let (context, platform) = (StandardCudaContext, platform::current());
@@ -310,8 +310,8 @@ fn properties_agree_with_the_platform() -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn asking_opens_no_unused_gpu() {
     let ask = || -> Result<()> {
         cuda::properties("cuda")?;
@@ -333,8 +333,8 @@ fn asking_opens_no_unused_gpu() {
     });
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn memory_info_sees_an_allocation_from_either_source() {
     for nvml in ["1", "0"] {
         let process = Process::simulated().env("GPUSIM_GPUS", "2");
@@ -353,8 +353,8 @@ fn memory_info_sees_an_allocation_from_either_source() {
     }
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn a_failing_driver_call_is_an_error_and_leaves_no_context() {
     Process::simulated()
         .env("GPUSIM_NVML", "0")
@@ -380,8 +380,8 @@ fn a_failing_driver_call_is_an_error_and_leaves_no_context() {
         });
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn only_the_first_question_reaches_the_driver() {
     const MARK: &str = "<mark>";
     let trace = Process::simulated()
@@ -405,8 +405,8 @@ fn only_the_first_question_reaches_the_driver() {
     }
 }
 
-#[test]
 #[needs(gpusim)]
+#[test]
 fn the_doctor_describes_the_machine_and_opens_nothing() {
     for nvml in ["1", "0"] {
         let process = machine(MIXED)

@@ -87,8 +87,8 @@ fn the_standard_context_uses_real_scopes(device: &Device) -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn threads_that_open_a_gpu_at_once_share_one_handle() {
     Process::with_gpus(1).run(|| {
         let barrier = Barrier::new(8);
@@ -103,8 +103,8 @@ fn threads_that_open_a_gpu_at_once_share_one_handle() {
     });
 }
 
-#[test]
 #[needs(two_gpus)]
+#[test]
 fn every_form_names_the_same_handle() -> Result<()> {
     let [_, gpu] = gpus();
     let handles = [
@@ -121,8 +121,8 @@ fn every_form_names_the_same_handle() -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn a_stock_handle_is_used_as_it_is() {
     Process::with_gpus(1).run(|| {
         let stock = Device::new_cuda(0)?;
@@ -137,8 +137,8 @@ fn a_stock_handle_is_used_as_it_is() {
     });
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn bad_devices_are_shown() {
     for spec in ["cuda:-1", "cuda:", "tpu"] {
         assert_fails(accel::device(spec), &[spec]);
@@ -154,8 +154,8 @@ fn bad_devices_are_shown() {
     });
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn the_current_gpu_follows_the_rank_then_scopes_and_selections() {
     Process::simulated()
         .env("GPUSIM_GPUS", "4")
@@ -187,8 +187,8 @@ fn the_current_gpu_follows_the_rank_then_scopes_and_selections() {
         });
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn a_scope_opens_only_its_gpu_and_then_makes_no_driver_call() {
     Process::simulated().run(|| {
         drop(accel::set_device("cuda:1")?);
@@ -210,8 +210,8 @@ fn a_scope_opens_only_its_gpu_and_then_makes_no_driver_call() {
     });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn detection_reads_the_real_environment() {
     Process::new().env("CANDLE_DEVICE", "cuda:999").run(|| {
         let error = accel::detect_default_device().unwrap_err();
@@ -233,8 +233,8 @@ fn detection_reads_the_real_environment() {
         });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn typed_tensors_follow_a_scopes_stock_handle() {
     Process::with_gpus(1).run(|| {
         let stock = Device::new_cuda(0)?;

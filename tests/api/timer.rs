@@ -51,8 +51,8 @@ fn a_closure_is_timed(device: &Device) -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(two_gpus)]
+#[test]
 fn timers_on_two_gpus_overlap() -> Result<()> {
     let [first, second] = gpus();
     let (a, b) = (Timer::start(first)?, Timer::start(second)?);

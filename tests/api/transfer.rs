@@ -126,8 +126,8 @@ fn between_two_gpus() -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn copies_between_gpus_are_safe_with_and_without_peer_access() {
     Process::with_gpus(2).run(between_two_gpus);
     Process::simulated()
@@ -138,8 +138,8 @@ fn copies_between_gpus_are_safe_with_and_without_peer_access() {
         .run(between_two_gpus);
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn copies_to_and_from_a_stock_handle_are_ordered() {
     Process::with_gpus(1).run(|| {
         let (ours, stock) = (accel::device(0)?, Device::new_cuda(0)?);
@@ -149,8 +149,8 @@ fn copies_to_and_from_a_stock_handle_are_ordered() {
     });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn a_failure_leaves_the_value_as_it_was() {
     Process::with_gpus(1).may_complain().run(|| {
         cuda::set_memory_limit(0, 32 << 20)?;
@@ -171,8 +171,8 @@ fn a_failure_leaves_the_value_as_it_was() {
     });
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn an_upload_waits_for_no_compute() {
     Process::simulated().env("GPUSIM_LAZY", "1").run(|| {
         let gpu = accel::device(0)?;
@@ -197,8 +197,8 @@ fn an_upload_waits_for_no_compute() {
     });
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn pinned_memory_is_bounded() {
     Process::simulated().env("GPUSIM_LAZY", "1").run(|| {
         let batch = accel::ones(40 << 20, DType::U8)?;
@@ -289,8 +289,8 @@ fn narrow_and_adapted_layers_move(device: &Device) -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(two_gpus)]
+#[test]
 fn training_with_a_stale_copy_of_a_variable_is_an_error() -> Result<()> {
     let [first, second] = gpus();
     for (from, to) in [(&CPU, &first), (&first, &CPU), (&first, &second)] {

@@ -165,8 +165,8 @@ fn is_expected<K: Kind>() -> bool {
     expected
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn every_kind_is_made_and_read_back() -> Result<()> {
     fn check<K: Kind<Value: Value>>() -> Result<()> {
         if !is_expected::<K>() {
@@ -199,8 +199,8 @@ fn every_kind_is_made_and_read_back() -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn every_kind_converts_to_every_other() -> Result<()> {
     fn check<S: Kind, T: Kind<Value: Value>>(source: &Typed<S>, inputs: &[Number]) -> Result<()> {
         if is_expected::<T>() {
@@ -229,8 +229,8 @@ fn every_kind_converts_to_every_other() -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn a_view_converts_like_its_copy() -> Result<()> {
     require_gpus(1);
     let x = IntTensor::from_slice(&Vec::from_iter(-30..30), (6, 10))?;
@@ -246,8 +246,8 @@ fn a_view_converts_like_its_copy() -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn bytes_mean_what_their_kind_says() -> Result<()> {
     require_gpus(1);
     let bytes = Tensor::from(ByteTensor::from_slice(&[0, 2, 255], 3)?);
@@ -268,8 +268,8 @@ fn bytes_mean_what_their_kind_says() -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn gradients_flow_between_float_kinds() -> Result<()> {
     let [gpu] = gpus();
     let x = Var::new(&[1f32, -2.0], &gpu)?;
@@ -280,8 +280,8 @@ fn gradients_flow_between_float_kinds() -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn kinds_use_the_current_gpu_and_never_wait_to_convert() {
     Process::simulated().env("GPUSIM_GPUS", "2").run(|| {
         assert!(HalfTensor::is_available() && accel::supports_dtype(0, DType::F16));
@@ -340,8 +340,8 @@ fn without_a_gpu_each_kind_says_so_by_name() {
         });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn an_old_gpu_is_refused_with_its_capability() {
     machine("h100,t4").run(|| {
         cuda::availability()?;

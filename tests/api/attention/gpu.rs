@@ -2,8 +2,8 @@
 
 use super::*;
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn fused_is_one_launch_and_never_waits() {
     Process::simulated().run(|| {
         let x = Tensor::zeros((1, 9, 2, 32), BF16, &accel::device(0)?)?.transpose(1, 2)?;
@@ -16,8 +16,8 @@ fn fused_is_one_launch_and_never_waits() {
     });
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn a_failing_driver_call_is_an_error_and_leaks_nothing() {
     Process::simulated().may_complain().run(|| {
         let device = accel::device(0)?;
@@ -44,8 +44,8 @@ fn a_failing_driver_call_is_an_error_and_leaks_nothing() {
     });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn fused_memory_grows_linearly() {
     Process::with_gpus(1).run(|| {
         let device = accel::device(0)?;
@@ -64,8 +64,8 @@ fn fused_memory_grows_linearly() {
     });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn inputs_of_another_handle_do_not_race() {
     Process::with_gpus(1).run(|| {
         let mut case = case([1, 1, 1, 5, 5, 32], F32, &accel::device(0)?)?;
@@ -77,8 +77,8 @@ fn inputs_of_another_handle_do_not_race() {
     });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn a_graph_replays_both_passes() {
     Process::with_gpus(1).run(|| {
         let device = accel::device(0)?;
@@ -108,8 +108,8 @@ fn a_graph_replays_both_passes() {
     });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn layers_that_share_a_mask_keep_no_copy_of_it() {
     Process::with_gpus(1).run(|| {
         let device = accel::device(0)?;

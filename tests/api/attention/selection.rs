@@ -56,8 +56,8 @@ fn the_variable_reaches_selection_and_the_op() {
         });
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn selecting_opens_no_context() {
     Process::simulated().run(|| {
         assert_eq!(select_attention(None, 128, F16, "cuda")?.backend, Fused);

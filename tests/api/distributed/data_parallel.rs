@@ -48,8 +48,8 @@ pub(super) fn gradients_are_averaged_even_if_some_are_missing(world: &Communicat
     assert_averaged(world, &vars, &grads)
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn each_bucket_is_one_call_and_adds_no_wait() {
     // Under 100 bytes `a` travels alone; with no room at all, every used variable does.
     for (bucket_size, buckets) in [(1 << 20, 2), (100, 3), (0, 4)] {
@@ -79,8 +79,8 @@ fn each_bucket_is_one_call_and_adds_no_wait() {
     }
 }
 
-#[test]
 #[needs(two_gpus)]
+#[test]
 fn variables_are_broadcast_only_if_the_ranks_agree_on_them() {
     in_a_world_of_two(|world| {
         let vars = model(world.rank(), world.device())?;
@@ -115,8 +115,8 @@ fn a_step_without_gradients_stays_one(world: &Communicator) -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(two_gpus)]
+#[test]
 fn statistics_that_only_one_rank_knows_of_are_an_error() {
     in_a_world_of_two(|world| {
         let (vars, device) = (VarMap::new(), world.device());
@@ -133,8 +133,8 @@ fn statistics_that_only_one_rank_knows_of_are_an_error() {
     });
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn running_out_of_memory_leaves_every_ranks_gradients_alone() {
     Process::simulated().may_complain().run(|| {
         let mut ranks = Vec::new();

@@ -25,8 +25,8 @@ fn use_everything(world: Communicator) -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn each_failed_call_is_an_error_and_leaks_nothing() {
     let calls = [
         ("ncclGetUniqueId", 1),
@@ -78,8 +78,8 @@ fn each_failed_call_is_an_error_and_leaks_nothing() {
     });
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn a_collective_that_never_finishes_is_aborted() {
     let impatient = || {
         Process::simulated()
@@ -114,8 +114,8 @@ fn a_collective_that_never_finishes_is_aborted() {
     });
 }
 
-#[test]
 #[needs(two_gpus)]
+#[test]
 fn a_dropped_rank_fails_the_others_at_once() {
     Process::with_gpus(2).run(|| {
         let mut ranks = Communicator::for_devices([0, 1])?;
@@ -133,8 +133,8 @@ fn a_dropped_rank_fails_the_others_at_once() {
     });
 }
 
-#[test]
 #[needs(two_gpus)]
+#[test]
 fn calls_that_differ_are_named_on_every_rank() {
     in_a_world_of_two(|world| {
         let (rank, x) = (world.rank(), sample(0, DType::F32, world.device())?);
@@ -164,8 +164,8 @@ fn calls_that_differ_are_named_on_every_rank() {
     });
 }
 
-#[test]
 #[needs(two_gpus)]
+#[test]
 fn a_call_that_fails_on_one_rank_fails_on_all() {
     let body = |world: Communicator| {
         let x = sample(0, DType::F32, world.device())?;
@@ -185,8 +185,8 @@ fn a_call_that_fails_on_one_rank_fails_on_all() {
         .run(|| on_two_ranks(body));
 }
 
-#[test]
 #[needs(two_gpus)]
+#[test]
 fn a_process_that_ends_between_calls_fails_the_others_at_once() -> Result<()> {
     const FATE: &str = "TEST_FATE_OF_RANK_1";
     if let Ok(fate) = std::env::var(FATE) {
@@ -231,8 +231,8 @@ fn a_process_that_ends_between_calls_fails_the_others_at_once() -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn a_call_that_is_in_progress_is_polled() {
     Process::simulated().may_complain().run(|| {
         let ranks = Communicator::for_devices([0, 1])?;
@@ -242,8 +242,8 @@ fn a_call_that_is_in_progress_is_polled() {
     });
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn after_an_abort_results_are_nan_and_nothing_steps_or_saves() {
     // The collective looks unfinished, and the work behind it waits until something reads.
     let process = Process::simulated().may_complain().env("GPUSIM_LAZY", "1");

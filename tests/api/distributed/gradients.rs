@@ -109,8 +109,8 @@ fn an_empty_input_gets_an_empty_gradient(world: &Communicator) -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(two_gpus)]
+#[test]
 fn backward_passes_that_do_not_pair_up_are_refused() {
     in_a_world_of_two(|world| {
         let x = Var::new(&[1f32, 2.0], world.device())?;

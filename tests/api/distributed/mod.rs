@@ -63,8 +63,8 @@ macro_rules! in_each_world {
             }
             on_each_device!(alone);
 
-            #[test]
             #[needs(two_gpus)]
+            #[test]
             fn two_gpus() {
                 in_a_world_of_two(|world| super::$name(&world));
             }
@@ -264,8 +264,8 @@ fn bad_arguments_leave_the_communicator_usable(world: &Communicator) -> Result<(
     Ok(world.barrier()?)
 }
 
-#[test]
 #[needs(two_gpus)]
+#[test]
 fn a_stock_handle_is_ordered_with_the_collective() {
     in_a_world_of_two(|world| {
         let stock = Device::new_cuda(world.rank())?;
@@ -294,8 +294,8 @@ fn worlds_that_make_no_sense_are_refused() {
     );
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn two_ranks_cannot_share_a_gpu() {
     Process::with_gpus(1).run(|| {
         assert_fails(
@@ -326,8 +326,8 @@ fn one_process_of_a_job() -> Result<()> {
     Ok(world.barrier()?)
 }
 
-#[test]
 #[needs(two_gpus)]
+#[test]
 fn processes_meet_through_the_launchers_variables() -> Result<()> {
     require_gpus(2);
     for [rank_name, local_name, size_name, host_name] in [
@@ -362,8 +362,8 @@ fn processes_meet_through_the_launchers_variables() -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn a_rank_that_never_comes_is_named() {
     Process::simulated().run(|| {
         let config = Config::new(0, 2).address(LOOPBACK, free_port());

@@ -44,8 +44,8 @@ fn assert_atomic<T, S: PartialEq + Debug>(
     assert_ne!(state(), before);
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn a_draw_that_fails_leaves_its_generator() {
     Process::simulated().may_complain().run(|| {
         let gpu = accel::device(0)?;
@@ -76,8 +76,8 @@ fn optimiser_and_gradients(dtype: DType) -> Result<(Vec<Var>, AdamW, GradStore)>
     Ok((vars.clone(), AdamW::new_lr(vars, 0.1)?, gradients))
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn a_step_that_fails_has_moved_nothing_or_is_the_last() {
     Process::simulated().may_complain().run(|| {
         let (vars, mut optimiser, gradients) = optimiser_and_gradients(DType::BF16)?;
@@ -113,8 +113,8 @@ fn a_step_that_fails_has_moved_nothing_or_is_the_last() {
     });
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn a_weight_that_cannot_be_widened_fails_the_next_op() {
     Process::simulated().may_complain().run(|| {
         let (gpu, x) = (
@@ -137,8 +137,8 @@ fn a_weight_that_cannot_be_widened_fails_the_next_op() {
     });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn small_tensors_add_up_to_the_limit() {
     Process::with_gpus(1).may_complain().run(|| {
         cuda::set_memory_limit(0, 32 << 20)?;

@@ -157,8 +157,8 @@ fn rules(calls: BTreeMap<String, u64>) -> Vec<String> {
     rules
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn each_failed_call_gives_an_error_or_the_right_result() -> Result<()> {
     let counts = tempfile::NamedTempFile::new()?;
     let counted = Process::simulated()
@@ -214,8 +214,8 @@ fn each_failed_call_gives_an_error_or_the_right_result() -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn after_a_kernel_fault_every_error_says_to_restart() {
     Process::simulated().may_complain().run(|| {
         workload()?;

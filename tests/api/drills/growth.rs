@@ -109,8 +109,8 @@ fn on_the_cpu_time_and_memory_follow_the_work() {
     });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn on_a_gpu_memory_follows_the_work() {
     Process::with_gpus(1).run(|| {
         check_growth(&accel::device(0)?, "peak bytes", 12.0, |work| {

@@ -69,8 +69,8 @@ fn drill() -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn eight_threads_on_two_gpus_neither_race_nor_leak() {
     Process::with_gpus(2).env("GPUSIM_LAZY", "0").run(drill);
     Process::simulated().env("GPUSIM_LAZY", "1").run(drill);

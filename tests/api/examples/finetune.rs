@@ -78,8 +78,8 @@ fn alone(device: &Device) -> Result<Communicator> {
     Ok(Communicator::new(&distributed::Config::default(), device)?)
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn it_learns_resumes_exactly_and_writes_what_it_learnt() {
     on_cpu_and_gpu(|device| {
         let (setup, world) = (Setup::new()?, alone(device)?);
@@ -129,8 +129,8 @@ fn it_learns_resumes_exactly_and_writes_what_it_learnt() {
     });
 }
 
-#[test]
 #[needs(two_gpus)]
+#[test]
 fn two_ranks_have_the_losses_of_one() {
     Process::with_gpus(2).run(|| {
         let setup = &Setup::new()?;

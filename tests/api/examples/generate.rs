@@ -44,8 +44,8 @@ fn continued(job: &Job, model: &Pretrained, device: &Device) -> Result<Vec<Vec<u
     Ok(texts)
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn a_batch_of_unequal_prompts_has_the_greedy_tokens_of_each_alone() {
     on_cpu_and_gpu(|device| {
         let (folder, weights) = tiny_llama()?;
@@ -109,8 +109,8 @@ fn a_text_stays_within_the_models_positions() -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn a_token_is_one_graph_launch() {
     Process::simulated().run(|| {
         let (folder, device) = (tiny_llama()?.0, candle_accelerator::device(0)?);

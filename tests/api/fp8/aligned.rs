@@ -98,8 +98,8 @@ fn nvfp4_at_every_tensor_scale(device: &Device) -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(gpusim, hopper)]
+#[test]
 fn fp4_is_packed_as_it_is_rounded() {
     Process::simulated().run(|| {
         let x = sample(0, (4, 64))

@@ -425,8 +425,8 @@ fn names_parse_as_they_print() -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(two_gpus)]
+#[test]
 fn quantized_tensors_move_between_devices() -> Result<()> {
     let [first, second] = gpus();
     let host = recipes()[7].quantize(&sample(6, (3, 40)))?;

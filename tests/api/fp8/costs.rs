@@ -41,8 +41,8 @@ fn the_cpu_allocates_only_outputs_and_scales() -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn a_graph_replays_casts_with_fresh_scales() {
     Process::with_gpus(1).run(|| {
         let round_trips = |x: &Tensor| -> candle_core::Result<Vec<Tensor>> {
@@ -76,8 +76,8 @@ fn a_graph_replays_casts_with_fresh_scales() {
     });
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn ops_make_the_fewest_passes_and_never_wait() {
     Process::simulated().run(|| {
         let gpu = accel::device(0)?;
@@ -125,8 +125,8 @@ fn ops_make_the_fewest_passes_and_never_wait() {
     });
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn an_empty_tensor_launches_nothing() {
     Process::simulated().run(|| {
         let empty = accel::with_device(0, || accel::zeros((2, 0), DType::F32))?;

@@ -22,8 +22,8 @@ fn training(gpu: &Device, bytes: usize) -> Result<accel::Graph<AdamW, Step>> {
     Ok(graph(gpu, optimiser, step))
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn a_run_with_no_room_for_its_outputs_takes_no_step_and_no_draw() {
     Process::with_gpus(1).may_complain().run(|| {
         cuda::set_memory_limit(0, 32 * MIB)?;
@@ -44,8 +44,8 @@ fn a_run_with_no_room_for_its_outputs_takes_no_step_and_no_draw() {
     });
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn a_launch_that_fails_gives_its_draws_back() {
     Process::simulated().may_complain().run(|| {
         let mut graph = training(&accel::device(0)?, 1)?;
@@ -61,8 +61,8 @@ fn a_launch_that_fails_gives_its_draws_back() {
     });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn a_first_run_that_loses_its_outputs_says_so_and_is_the_last() {
     Process::with_gpus(1).may_complain().run(|| {
         cuda::set_memory_limit(0, 32 * MIB)?;
@@ -77,8 +77,8 @@ fn a_first_run_that_loses_its_outputs_says_so_and_is_the_last() {
     });
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn a_temporary_may_take_most_of_the_gpu() {
     Process::simulated()
         .env("GPUSIM_MEMORY", "256M")
@@ -99,8 +99,8 @@ fn a_temporary_may_take_most_of_the_gpu() {
         });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn a_limit_that_comes_after_a_graph_names_it() {
     Process::with_gpus(1).run(|| {
         let gpu = accel::device(0)?;
@@ -113,8 +113,8 @@ fn a_limit_that_comes_after_a_graph_names_it() {
     });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn a_closure_that_fails_has_drawn_nothing_or_ends_the_graph() {
     on_cpu_and_gpu(|device| {
         let weight = Var::ones(8, DType::F32, device)?;

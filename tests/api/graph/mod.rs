@@ -57,8 +57,8 @@ fn replay_equals_eager(device: &Device, captures: bool) -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn a_replayed_training_step_equals_the_eager_one() {
     on_cpu_and_gpu(|device| replay_equals_eager(device, device.is_cuda()));
     Process::simulated()
@@ -66,8 +66,8 @@ fn a_replayed_training_step_equals_the_eager_one() {
         .run(|| replay_equals_eager(&accel::device(0)?, false));
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn inputs_and_outputs_may_have_any_dtype_and_layout_but_keep_their_shapes() {
     on_cpu_and_gpu(|device| {
         let mut echo = graph(device, (), |(), inputs| Ok(inputs.to_vec()));
@@ -91,8 +91,8 @@ fn inputs_and_outputs_may_have_any_dtype_and_layout_but_keep_their_shapes() {
     });
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn a_replay_is_one_launch_with_no_event_or_wait() {
     Process::simulated().run(|| {
         let gpu = accel::device(0)?;
@@ -115,8 +115,8 @@ fn a_replay_is_one_launch_with_no_event_or_wait() {
     });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn a_capture_that_fails_or_panics_leaves_the_gpu_usable() {
     Process::with_gpus(1).may_complain().run(|| {
         type Fault = fn(&Tensor) -> candle_core::Result<()>;
@@ -189,8 +189,8 @@ fn a_capture_that_fails_or_panics_leaves_the_gpu_usable() {
     });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn what_would_replay_wrongly_is_refused() {
     Process::with_gpus(1).run(|| {
         let gpu = accel::device(0)?;
@@ -211,8 +211,8 @@ fn what_would_replay_wrongly_is_refused() {
     });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn another_thread_waits_for_the_capture() {
     Process::with_gpus(1).run(|| {
         let mut graph = graph(&accel::device(0)?, Vec::new(), |threads, inputs| {
@@ -231,8 +231,8 @@ fn another_thread_waits_for_the_capture() {
     });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn a_dropped_graphs_memory_returns() {
     Process::with_gpus(1).run(|| {
         let mut graph = graph(&accel::device(0)?, (), |(), _| {
@@ -248,8 +248,8 @@ fn a_dropped_graphs_memory_returns() {
     });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn memory_stays_flat_over_ten_thousand_prefetched_steps() {
     Process::with_gpus(1).run(|| {
         let gpu = accel::device(0)?;
@@ -271,8 +271,8 @@ fn memory_stays_flat_over_ten_thousand_prefetched_steps() {
     });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn a_bad_learning_rate_never_reaches_the_weights() {
     on_cpu_and_gpu(|device| {
         let (mut graph, x) = (graph(device, model(device)?, train_step), batch(0)?);
@@ -290,8 +290,8 @@ fn a_bad_learning_rate_never_reaches_the_weights() {
     });
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn dropping_an_older_tensor_in_a_capture_is_explained() {
     Process::simulated().may_complain().run(|| {
         let mut graph = graph(&accel::device(0)?, None, |last, inputs| {
@@ -307,8 +307,8 @@ fn dropping_an_older_tensor_in_a_capture_is_explained() {
     });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn the_step_gets_copies_of_its_inputs() {
     on_cpu_and_gpu(|device| {
         let mut graph = graph(device, (), |(), inputs| {
@@ -324,8 +324,8 @@ fn the_step_gets_copies_of_its_inputs() {
     });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn a_backward_pass_through_a_run_is_an_error() {
     on_cpu_and_gpu(|device| {
         let (weight, x) = (model(device)?.0, batch(0)?.to_device(device)?);

@@ -28,8 +28,8 @@ fn refused<S>(
     graph.run(&[&x])
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn a_step_that_counts_on_the_host_is_refused_for_good() {
     Process::with_gpus(1).run(|| {
         let (gpu, words) = (accel::device(0)?, "other work in a second capture");
@@ -68,8 +68,8 @@ fn a_step_that_counts_on_the_host_is_refused_for_good() {
     });
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn a_step_that_keeps_its_tensors_is_refused_for_good() {
     Process::simulated().may_complain().run(|| {
         let mut kept = Vec::new();
@@ -90,8 +90,8 @@ fn a_step_that_keeps_its_tensors_is_refused_for_good() {
     });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn a_cache_that_grows_is_refused_unless_the_step_empties_it() {
     Process::with_gpus(1).run(|| {
         let words = "use a DecodeCache";
@@ -117,8 +117,8 @@ fn a_cache_that_grows_is_refused_unless_the_step_empties_it() {
     });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn draws_that_a_replay_would_freeze_are_refused() {
     Process::with_gpus(1).run(|| {
         let generator = || Generator::new(1);
@@ -146,8 +146,8 @@ fn draws_that_a_replay_would_freeze_are_refused() {
     });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn a_generator_that_the_step_makes_starts_again_in_each_run() {
     on_cpu_and_gpu(|device| {
         let draw = |device: &Device| {
@@ -163,8 +163,8 @@ fn a_generator_that_the_step_makes_starts_again_in_each_run() {
     });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn work_in_the_order_of_a_hash_map_is_the_same_work() {
     Process::with_gpus(1).run(|| {
         let mut graph = graph(&accel::device(0)?, (), |(), x| {
@@ -183,8 +183,8 @@ fn work_in_the_order_of_a_hash_map_is_the_same_work() {
     });
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn candles_quantised_product_is_captured_without_its_shared_scratch() {
     Process::simulated().run(|| {
         let gpu = accel::device(0)?;

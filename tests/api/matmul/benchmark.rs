@@ -6,8 +6,8 @@ use candle_accelerator::cuda::{self, GemmConfig, GemmPrecision};
 use super::capability;
 use crate::support::{Result, assert_fails, gpus};
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn the_benchmark_reports_each_precision() -> Result<()> {
     use GemmPrecision::*;
     let [gpu] = gpus();

@@ -8,8 +8,8 @@ use candle_core::{DType, Device, Tensor};
 use super::{SQUARES, VECTORS, capability, check, e4m3, uneven};
 use crate::support::{Process, Result, assert_fails, assert_same, cannot_run, gpus, sim};
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn threads_and_stock_handles_share_a_gpu() -> Result<()> {
     let [ours] = gpus();
     let stock = Device::new_cuda_with_stream(0)?;
@@ -46,8 +46,8 @@ fn threads_and_stock_handles_share_a_gpu() -> Result<()> {
     })
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn a_graph_replays_the_product() {
     Process::with_gpus(1).run(|| {
         let gpu = accel::device(0)?;
@@ -80,8 +80,8 @@ fn on_simulated_hopper(process: Process, body: impl FnOnce(&Device) -> Result<()
     });
 }
 
-#[test]
 #[needs(gpusim, hopper)]
+#[test]
 fn a_repeated_product_is_one_library_call() {
     on_simulated_hopper(Process::simulated(), |gpu| {
         let bias = uneven(2, &[128]).to_dtype(DType::BF16)?.to_device(gpu)?;
@@ -113,8 +113,8 @@ fn a_repeated_product_is_one_library_call() {
     });
 }
 
-#[test]
 #[needs(gpusim, hopper)]
+#[test]
 fn only_recent_plans_are_kept() {
     on_simulated_hopper(Process::simulated(), |gpu| {
         let of = |rows| e4m3(0, &[rows, 16], Scaling::Tensor, gpu);
@@ -134,8 +134,8 @@ fn only_recent_plans_are_kept() {
     });
 }
 
-#[test]
 #[needs(gpusim, hopper)]
+#[test]
 fn a_refusal_falls_back_and_a_failure_is_an_error() {
     on_simulated_hopper(Process::simulated().may_complain(), |gpu| {
         let w = e4m3(1, &[20, 24], Scaling::Row, gpu);

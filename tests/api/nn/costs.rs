@@ -39,8 +39,8 @@ fn the_benchmarks_three_models_have_one_loss(device: &Device) -> Result<()> {
 
 on_each_device!(the_benchmarks_three_models_have_one_loss);
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn a_step_takes_half_the_launches_of_candle_nn_and_never_waits() {
     Process::simulated()
         .run(|| {
@@ -98,8 +98,8 @@ fn of_linear_holds_one_chunk_of_logits_on_the_cpu() -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn of_linear_holds_one_chunk_of_logits_on_a_gpu() {
     Process::with_gpus(1).run(|| {
         let gpu = accel::device(0)?;

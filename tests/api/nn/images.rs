@@ -247,8 +247,8 @@ fn scratch_does_not_grow_with_the_batch_on_the_cpu() -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn a_gpu_copies_out_only_some_windows_at_a_time() {
     Process::with_gpus(1).run(|| {
         let run = |device: &Device| -> Result<[Tensor; 2]> {

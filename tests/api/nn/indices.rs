@@ -43,8 +43,8 @@ fn the_cpu_refuses_them_at_once() -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn a_gpu_gives_nan_and_fails_the_next_call_once() {
     Process::with_gpus(1).run(|| {
         let gpu = accel::device(0)?;
@@ -76,8 +76,8 @@ fn a_gpu_gives_nan_and_fails_the_next_call_once() {
     });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn a_replay_reports_them_too() {
     Process::with_gpus(1).run(|| {
         let gpu = accel::device(0)?;

@@ -290,8 +290,8 @@ on_each_device!(
     bad_input_is_named,
 );
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn inputs_may_come_from_two_handles_but_not_two_devices() -> Result<()> {
     let [gpu] = gpus();
     let (x, weight) = (

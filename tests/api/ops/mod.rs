@@ -93,8 +93,8 @@ fn bits_do_not_depend_on_the_number_of_threads() -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn a_graph_replays_each_op_and_its_gradients() {
     Process::with_gpus(1).run(|| {
         let gpu = candle_accelerator::device(0)?;

@@ -15,8 +15,8 @@ fn draw(device: &Device) -> candle_core::Result<Tensor> {
     random::default_generator(device)?.rand(33, DType::F64, device)
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn a_seed_or_a_saved_state_repeats_the_draws() {
     alone_on_each_device(|device| {
         random::manual_seed(7);
@@ -35,8 +35,8 @@ fn a_seed_or_a_saved_state_repeats_the_draws() {
     });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn unseeded_runs_differ_and_tell_their_seed() {
     let run = |process: Process, spec: &str| {
         let output = process.run(|| {
@@ -56,8 +56,8 @@ fn unseeded_runs_differ_and_tell_their_seed() {
     assert!(on_gpu[0].is_none() || on_gpu[0] != on_gpu[1]);
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn seeds_and_states_open_no_gpu_and_apply_later() {
     Process::simulated().run(|| {
         assert_ne!(random::initial_seed(0)?, random::initial_seed(1)?);
@@ -79,8 +79,8 @@ fn seeds_and_states_open_no_gpu_and_apply_later() {
     });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn a_fork_restores_the_state_however_it_ends() {
     alone_on_each_device(|device| {
         // The first fork meets a generator that nothing has asked for yet.
@@ -105,8 +105,8 @@ fn a_fork_restores_the_state_however_it_ends() {
     });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn threads_never_get_overlapping_draws() {
     alone_on_each_device(|device| {
         random::manual_seed(7);
@@ -125,8 +125,8 @@ fn threads_never_get_overlapping_draws() {
     });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn a_fork_leaves_other_threads_alone() {
     alone_on_each_device(|device| {
         random::manual_seed(7);

@@ -246,8 +246,8 @@ fn it_serves_the_rand_crate() {
     assert!((3..9).contains(&generator.random_range(3..9)));
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn draws_are_one_launch_and_never_wait() {
     Process::simulated().run(|| {
         let (device, mut generator) = (candle_accelerator::device(0)?, Generator::new(1));

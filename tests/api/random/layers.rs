@@ -76,8 +76,8 @@ fn dropout_handles_extreme_rates(device: &Device) -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn the_layer_draws_from_the_default_generator_only_in_training() {
     alone_on_each_device(|device| {
         random::manual_seed(7);
@@ -102,8 +102,8 @@ fn stock_model(builder: VarBuilder) -> candle_core::Result<()> {
     candle_nn::linear(8, 5, builder.pp("head")).map(drop)
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn a_stock_model_gets_the_same_weights_from_the_same_seed() {
     alone_on_each_device(|device| {
         let weights = |seed, device| -> Result<_> {

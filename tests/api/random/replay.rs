@@ -28,8 +28,8 @@ fn start(device: &Device) -> Result<(Generator, Var)> {
     Ok((Generator::new(2), Var::ones(99, DType::F32, device)?))
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn replays_draw_what_eager_code_would() {
     alone_on_each_device(|device| {
         let reseed_at = |index, generator: &mut Generator| {
@@ -63,8 +63,8 @@ fn replays_draw_what_eager_code_would() {
     });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn what_a_graph_cannot_hold_is_refused_by_name() {
     type Call = fn(&Tensor) -> candle_core::Result<()>;
     let calls: [(&str, Call); 5] = [

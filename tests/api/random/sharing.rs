@@ -40,8 +40,8 @@ fn every_layer(seed: u64, builder: Builder, device: &Device) -> Result<Vec<Vec<f
     Ok(weights(&variables))
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn our_layers_follow_the_seed_from_a_stock_builder() {
     alone_on_each_device(|device| {
         let expected = every_layer(1, nn::var_builder, CPU)?;
@@ -51,8 +51,8 @@ fn our_layers_follow_the_seed_from_a_stock_builder() {
     });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn the_seed_reaches_candles_own_draws_on_a_gpu() {
     Process::with_gpus(1).run(|| {
         let draw =
@@ -73,8 +73,8 @@ fn the_seed_reaches_candles_own_draws_on_a_gpu() {
     });
 }
 
-#[test]
 #[needs(two_gpus)]
+#[test]
 fn a_model_on_two_gpus_has_the_weights_that_it_has_on_one() {
     Process::with_gpus(2).run(|| {
         let build = |builder: Builder, places: [usize; 4]| -> Result<_> {
@@ -104,8 +104,8 @@ fn a_model_on_two_gpus_has_the_weights_that_it_has_on_one() {
     });
 }
 
-#[test]
 #[needs(two_gpus)]
+#[test]
 fn dropout_masks_on_two_gpus_are_independent_and_leave_rand_alone() {
     Process::with_gpus(2).run(|| {
         let gpus = [accel::device(0)?, accel::device(1)?];

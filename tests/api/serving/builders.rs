@@ -169,8 +169,8 @@ fn adapters_train_over_narrow_weights(device: &Device) -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn an_adapter_keeps_no_wide_weight_under_it() {
     Process::with_gpus(1).run(|| {
         let device = candle_accelerator::device(0)?;

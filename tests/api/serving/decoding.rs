@@ -210,8 +210,8 @@ fn a_step_that_fails_leaves_the_lengths(device: &Device) -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn one_graph_replays_every_token_until_the_cache_is_full() {
     on_cpu_and_gpu(|device| {
         let (options, token) = (AttentionOptions::new(), |seed| {
@@ -261,8 +261,8 @@ fn one_graph_replays_every_token_until_the_cache_is_full() {
     });
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn a_step_never_waits_and_a_long_one_is_not_captured() {
     Process::simulated().run(|| {
         let (device, options) = (accel::device(0)?, AttentionOptions::new());

@@ -241,8 +241,8 @@ fn a_table_and_its_head_share_their_codes(device: &Device) -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn an_index_beyond_a_narrow_table_is_an_error() {
     on_cpu_and_gpu(|device| {
         let vb = nn::quantize_weights(weights([11, 44], DType::F32, device), BY_ROWS, is_weight);
@@ -286,8 +286,8 @@ fn a_product_on_the_cpu_never_holds_the_wide_weight() -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn a_weight_takes_little_more_than_its_codes_and_a_row_takes_one_launch() {
     Process::simulated().run(|| {
         let (device, sides, count) = (accel::device(0)?, [256, 512], 256.0 * 512.0);

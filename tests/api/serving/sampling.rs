@@ -80,8 +80,8 @@ fn tokens_come_as_often_as_they_should() -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn a_gpu_draws_the_tokens_of_the_cpu() -> Result<()> {
     let [gpu] = gpus();
     for (dtype, dims) in FLOATS.into_iter().zip([[6, 5003], [30, 7], [6, 1100]]) {
@@ -151,8 +151,8 @@ fn bad_settings_are_named(device: &Device) -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn logits_with_no_distribution_are_an_error() {
     on_cpu_and_gpu(|device| {
         for bad in [
@@ -174,8 +174,8 @@ fn logits_with_no_distribution_are_an_error() {
     });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn each_replay_draws_what_an_eager_call_would() {
     on_cpu_and_gpu(|device| {
         let (logits, mut eager) = (normal(0, &[3, 50], DType::F32, device), Generator::new(3));

@@ -23,8 +23,8 @@ macro_rules! on_each_device {
                 super::$name(&candle_core::Device::Cpu)
             }
 
-            #[test]
             #[needs(gpu)]
+            #[test]
             fn gpu() -> $crate::support::Result<()> {
                 let [gpu] = $crate::support::gpus();
                 super::$name(&gpu)

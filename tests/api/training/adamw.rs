@@ -82,8 +82,8 @@ fn f64_parameters_match_candle(device: &Device) -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn new_hyperparameters_reach_a_replay() {
     Process::with_gpus(1).run(|| {
         let gpu = candle_accelerator::device(0)?;
@@ -178,8 +178,8 @@ fn bad_input_changes_nothing(device: &Device) -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(two_gpus)]
+#[test]
 fn parameters_may_be_on_several_devices() -> Result<()> {
     let [first, second] = gpus();
     let vars =
@@ -194,8 +194,8 @@ fn parameters_may_be_on_several_devices() -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn eighty_tensors_take_one_launch_and_no_wait() {
     Process::simulated().run(|| {
         let gpu = candle_accelerator::device(0)?;
@@ -283,8 +283,8 @@ fn a_step_that_is_not_finite_changes_nothing(device: &Device) -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn fifty_skipped_steps_in_a_row_are_an_error() {
     on_cpu_and_gpu(|device| {
         let x = Var::ones(3, DType::F32, device)?;
@@ -378,8 +378,8 @@ fn one_rate_moves_every_group() -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn a_captured_optimiser_takes_no_new_group() {
     Process::with_gpus(1).run(|| {
         let gpu = candle_accelerator::device(0)?;

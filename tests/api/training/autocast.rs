@@ -219,8 +219,8 @@ fn scopes_end_after_a_panic_and_stay_on_their_thread() -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(two_gpus)]
+#[test]
 fn a_snapshot_carries_the_device() {
     let [_, gpu] = gpus();
     let scopes =
@@ -250,8 +250,8 @@ fn no_scope_leaks_into_a_stolen_task() -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn a_graph_keeps_the_scopes_that_it_started_with() {
     on_cpu_and_gpu(|device| {
         let (layer, x) = (

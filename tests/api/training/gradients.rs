@@ -211,8 +211,8 @@ impl Loop {
     }
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn a_graph_holds_a_whole_step_or_one_micro_batch() {
     on_cpu_and_gpu(|device| {
         let rate = |step| Schedule::cosine(0.1, 1, 6).rate(step);
@@ -245,8 +245,8 @@ fn a_graph_holds_a_whole_step_or_one_micro_batch() {
     });
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn no_part_of_a_step_waits_for_the_gpu() {
     Process::simulated().run(|| {
         let gpu = accel::device(0)?;

@@ -38,8 +38,8 @@ fn block(seed: u64, vars: &mut Vec<Var>, device: &Device) -> Block {
     })
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn every_gradient_and_draw_is_the_same() {
     on_cpu_and_gpu(|device| {
         let mut vars = Vec::new();
@@ -124,8 +124,8 @@ fn several_inputs_and_captured_tensors_get_their_gradients(device: &Device) -> R
     Ok(())
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn a_block_may_span_devices() -> Result<()> {
     let [gpu] = gpus();
     let weight = variable(1, &[4], &Device::Cpu);
@@ -170,8 +170,8 @@ fn only_a_cache_of_the_blocks_own_can_grow() -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn a_block_that_does_not_repeat_is_an_error() {
     on_cpu_and_gpu(|device| {
         let (x, calls) = (variable(0, &[2], device), AtomicU32::new(1));
@@ -195,8 +195,8 @@ fn a_block_that_does_not_repeat_is_an_error() {
     });
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn twenty_four_blocks_take_a_fifth_of_the_memory() {
     Process::with_gpus(1).run(|| {
         let gpu = accel::device(0)?;

@@ -14,8 +14,8 @@ use crate::support::*;
 macro_rules! in_own_process {
     ($($name:ident),+) => {
         mod alone {$(
-            #[test]
             #[needs(gpu)]
+            #[test]
             fn $name() {
                 crate::support::on_cpu_and_gpu(super::$name);
             }
@@ -331,8 +331,8 @@ fn no_altered_bit_goes_unnoticed() -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(gpusim, gpu)]
+#[test]
 fn a_restore_needs_no_memory_and_says_if_the_driver_stops_it() {
     Process::simulated().may_complain().run(|| {
         let device = candle_accelerator::device(0)?;

@@ -130,8 +130,8 @@ fn a_resumed_run_ends_with_the_same_bits(device: &Device) -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn a_graph_replays_it_at_each_rate() {
     on_cpu_and_gpu(|device| {
         let x = Var::new(&[0f32], device)?;

@@ -146,8 +146,8 @@ fn two_frozen_layers_of_one_name_are_not_guessed_between() -> Result<()> {
     Ok(())
 }
 
-#[test]
 #[needs(gpu)]
+#[test]
 fn a_graph_updates_them_in_each_replay() {
     on_cpu_and_gpu(|device| {
         let config = BatchNormConfig {

@@ -4,7 +4,7 @@ use std::env;
 
 use proc_macro::TokenStream;
 
-/// Ignores a test unless it has all that it lists. Put it after `#[test]`.
+/// Ignores a test unless it has all that it lists. Put it before `#[test]`.
 ///
 /// | Need | Met |
 /// |---|---|
@@ -14,6 +14,11 @@ use proc_macro::TokenStream;
 /// | `hopper` | with the feature, unless `CUDA_COMPUTE_CAP` names another capability than 90 |
 #[proc_macro_attribute]
 pub fn needs(list: TokenStream, test: TokenStream) -> TokenStream {
+    let source = test.to_string();
+    assert!(
+        source.contains("#[test]"),
+        "`#[needs]` goes before `#[test]`, which does not see an `ignore` that is added after it"
+    );
     let is_set = |variable| env::var_os(variable).is_some();
     let list = list.to_string();
     let needs = Vec::from_iter(list.split(',').map(str::trim));
@@ -28,6 +33,7 @@ pub fn needs(list: TokenStream, test: TokenStream) -> TokenStream {
         other => panic!("{other} is not a need"),
     });
     let ignore = match unmet {
+        _ if source.contains("#[ignore") => String::new(),
         Some(what) => format!("#[ignore = \"needs {what}\"]"),
         None if needs == ["gpusim"] => String::new(),
         None => r#"#[cfg_attr(not(feature = "cuda"), ignore = "needs the cuda feature")]"#.into(),
