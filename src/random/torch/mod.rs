@@ -188,11 +188,17 @@ impl TorchGenerator {
     pub fn dropout(&mut self, x: &Tensor, p: f64) -> Result<Tensor> {
         check_probability("dropout", p)?;
         let (keep, shape) = (1.0 - p, x.shape().clone());
+        // On Arm, candle truncates a BF16 product. In F32 it is exact, and is then rounded once.
+        let wide = |x: &Tensor| match x.dtype() {
+            DType::BF16 => x.to_dtype(DType::F32),
+            _ => Ok(x.clone()),
+        };
         with_float!(x.dtype(), "dropout", T => match p {
             _ if p == 0.0 || x.elem_count() == 0 => Ok(x.clone()),
             1.0 => x.mul(&x.zeros_like()?),
             _ => self.undoing_on_error(|generator| {
-                x.mul(&generator.mask(keep, reciprocal::<T>(keep), shape, x.device())?)
+                let mask = generator.mask(keep, reciprocal::<T>(keep), shape, x.device())?;
+                wide(x)?.mul(&wide(&mask)?)?.to_dtype(x.dtype())
             }),
         })
     }
