@@ -3,8 +3,8 @@
 use super::Distribution;
 use crate::dispatch::simd::Sink;
 use crate::error::{Error, Result};
-use crate::random::math::{Real, Sample, exponential, point_at};
-use crate::random::philox::{TILE_BYTES, Words, blocks_for};
+use crate::random::math::{Real, Sample, exponential, normal_pair, point_at};
+use crate::random::philox::{Words, blocks_for};
 use crate::runtime::{Position, must_repeat};
 
 #[derive(Clone, Copy)]
@@ -35,6 +35,17 @@ impl<T: Sample> Normal<T> {
         };
         Err(Error::argument(op, reason))
     }
+
+    /// Appends as many of these standard values as fit, scaled and shifted.
+    #[inline(always)]
+    fn write(self, pairs: &[[<T::Real as Real>::Bits; 2]], sink: &mut Sink<T>) {
+        let standard = pairs.as_flattened();
+        sink.map(
+            &standard[..standard.len().min(sink.remaining())],
+            #[inline(always)]
+            |bits| T::from_real(T::Real::from_bits(bits).fma(self.std, self.mean)),
+        );
+    }
 }
 
 impl<T: Sample> Distribution for Normal<T> {
@@ -48,22 +59,37 @@ impl<T: Sample> Distribution for Normal<T> {
     #[inline(always)]
     fn fill(self, position: Position, start: usize, sink: &mut Sink<T>) {
         let mut words = Words::new(position, start, sink.remaining().next_multiple_of(2));
-        let mut squares = [T::Real::of(0.0); TILE_BYTES / 8];
         while let Some(tile) = words.next_tile() {
-            // Two short loops overlap their iterations better than one long one.
-            let pairs = tile.as_chunks_mut().0;
-            for (square, [first, _]) in squares.iter_mut().zip(&*pairs) {
-                *square = exponential(*first);
+            let (runs, rest) = tile.as_chunks_mut().0.as_chunks_mut();
+            for run in runs {
+                make_normal_run::<T::Real>(run);
+                self.write(run, sink);
             }
-            for (&square, [first, second]) in squares.iter().zip(pairs) {
-                let (x, y) = point_at(square, *first, *second);
+            for [first, second] in &mut *rest {
+                let (x, y) = normal_pair::<T::Real>(*first, *second);
                 (*first, *second) = (x.to_bits(), y.to_bits());
             }
-            sink.map(
-                &tile[..tile.len().min(sink.remaining())],
-                #[inline(always)]
-                |bits| T::from_real(T::Real::from_bits(bits).fma(self.std, self.mean)),
-            );
+            self.write(rest, sink);
         }
+    }
+}
+
+/// The pairs that are worked on together, so that their long chains of arithmetic overlap.
+const RUN: usize = 128;
+
+/// Replaces each pair of words by the bits of its [`normal_pair`].
+#[inline(always)]
+fn make_normal_run<R: Real>(run: &mut [[R::Bits; 2]; RUN]) {
+    let [mut firsts, mut seconds] = [[R::Bits::default(); RUN]; 2];
+    let mut squares = [R::default(); RUN];
+    for lane in 0..RUN {
+        [firsts[lane], seconds[lane]] = run[lane];
+    }
+    for lane in 0..RUN {
+        squares[lane] = exponential(firsts[lane]);
+    }
+    for lane in 0..RUN {
+        let (x, y) = point_at(squares[lane], firsts[lane], seconds[lane]);
+        run[lane] = [x.to_bits(), y.to_bits()];
     }
 }

@@ -4,47 +4,67 @@
 //! ignores the high halves, so a product serves as its own low word, and a round is six instructions.
 
 use std::arch::x86_64::*;
+use std::hint::black_box;
 
 use super::{Block, MULTIPLIERS, ROUNDS, round_key};
 
-/// Blocks in flight: four sets of registers hide the multiplier's latency.
-const BATCH: usize = 32;
+/// The blocks in a set of four registers.
+const SET: usize = 8;
 
-/// Fills whole batches with successive blocks, over which the counter's lowest word must not wrap.
+/// Fills pairs of sets with successive blocks, over which the counter's lowest word must not wrap.
 #[target_feature(enable = "avx512f")]
 pub(super) fn fill(key: u64, first: u64, stream: u64, blocks: &mut [Block]) {
-    let splat = |word: u32| _mm512_set1_epi64(word.into());
-    let mut keys = [[splat(0); 2]; ROUNDS];
-    for (round, wide) in keys.iter_mut().enumerate() {
-        let [k0, k1] = round_key(key, round);
-        *wide = [splat(k0), splat(k1)];
+    let mut keys = [[0; 2]; ROUNDS];
+    for (round, slot) in keys.iter_mut().enumerate() {
+        *slot = round_key(key, round);
     }
-    let counter = |lowest| {
-        [
-            lowest,
-            splat((first >> 32) as u32),
-            splat(stream as u32),
-            splat((stream >> 32) as u32),
-        ]
+    // Zen 5 needs six sets in flight to hide a round's latency, and the registers hold no more.
+    let (many, few) = blocks.as_chunks_mut::<SET>().0.as_chunks_mut::<6>();
+    let next = first + many.as_flattened().as_flattened().len() as u64;
+    fill_batches(&keys, first, stream, many);
+    fill_batches::<2>(&keys, next, stream, few.as_chunks_mut().0);
+}
+
+#[inline]
+#[target_feature(enable = "avx512f")]
+fn fill_batches<const SETS: usize>(
+    keys: &[[u32; 2]; ROUNDS],
+    first: u64,
+    stream: u64,
+    batches: &mut [[[Block; SET]; SETS]],
+) {
+    let splat = |word: u32| _mm512_set1_epi32(word as i32);
+    let advance = |sets: &mut [[__m512i; 4]; SETS], [[a, b], [c, d]]: [[u32; 2]; 2]| {
+        for key in [[splat(a), splat(b)], [splat(c), splat(d)]] {
+            for set in &mut *sets {
+                *set = round(*set, key);
+            }
+        }
     };
+    // With the later rounds in a loop of unknown length, their keys take no registers.
+    let (opening, later) = black_box(keys.as_chunks().0).split_at(1);
     // This order spares `transpose` any crossing of lanes.
     let lanes = _mm512_setr_epi64(0, 4, 1, 5, 2, 6, 3, 7);
-    let mut lowest = _mm512_add_epi32(splat(first as u32), lanes);
-    for batch in blocks.as_chunks_mut::<BATCH>().0 {
-        let set = |index: u32| counter(_mm512_add_epi32(lowest, splat(8 * index)));
-        let (mut a, mut b, mut c, mut d) = (set(0), set(1), set(2), set(3));
-        // Written out, so that the compiler hoists what does not depend on the lowest word.
-        macro_rules! rounds {
-            ($($round:literal)+) => {$(
-                let key = keys[$round];
-                (a, b, c, d) = (round(a, key), round(b, key), round(c, key), round(d, key));
-            )+};
+    let mut counter = [
+        _mm512_add_epi32(splat(first as u32), lanes),
+        splat((first >> 32) as u32),
+        splat(stream as u32),
+        splat((stream >> 32) as u32),
+    ];
+    for batch in batches {
+        let mut sets = [counter; SETS];
+        for set in &mut sets {
+            *set = counter;
+            counter[0] = _mm512_add_epi32(counter[0], splat(SET as u32));
         }
-        rounds!(0 1 2 3 4 5 6 7 8 9);
-        let rows = [transpose(a), transpose(b), transpose(c), transpose(d)];
-        // SAFETY: both types are 512 bytes of integers, for which every bit pattern is valid.
-        *batch = unsafe { std::mem::transmute::<[[__m512i; 2]; 4], [Block; BATCH]>(rows) };
-        lowest = _mm512_add_epi32(lowest, splat(BATCH as u32));
+        // Apart, so that the compiler hoists what does not depend on the lowest word.
+        advance(&mut sets, opening[0]);
+        for &keys in later {
+            advance(&mut sets, keys);
+        }
+        for (blocks, set) in batch.iter_mut().zip(sets) {
+            *blocks = bytemuck::cast(transpose(set));
+        }
     }
 }
 

@@ -82,8 +82,8 @@ pub(crate) fn fill(key: u64, first_block: u64, stream: u64, words: &mut [u32]) {
 fn fill_front(key: u64, first: u64, stream: u64, blocks: &mut [Block]) -> (u64, &mut [Block]) {
     use crate::dispatch::simd::Isa;
 
-    // A multiple of what either makes at a time.
-    const BATCH: usize = 32;
+    // The fewest that either makes at a time.
+    const BATCH: usize = 16;
     let before_carry = (u32::MAX - first as u32) as usize;
     let count = blocks.len().min(before_carry) / BATCH * BATCH;
     let fill = match Isa::current() {
@@ -133,7 +133,7 @@ mod tests {
         let (key, stream) = (0x0123_4567_89ab_cdef, 0xfedc_ba98_7654_3210);
         for_each_isa(|isa| {
             for first in [0, 7 << 40, (1 << 32) - 96, (1 << 32) - 21, u64::MAX - 20] {
-                for len in [0, 3, 64, 192, 407] {
+                for len in [0, 3, 64, 192, 256, 407, 533] {
                     let mut words = vec![0; len];
                     fill(key, first, stream, &mut words);
                     let expected = (0..).flat_map(|i| block(key, first.wrapping_add(i), stream));

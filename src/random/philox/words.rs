@@ -14,8 +14,8 @@ const _: () = assert!(
     "blocks are read as little-endian bytes"
 );
 
-/// How much is generated at a time: little enough to stay in the first-level cache.
-pub(in crate::random) const TILE_BYTES: usize = 4096;
+/// How much is generated at a time: eight of the widest batches, which stay in the first-level cache.
+pub(in crate::random) const TILE_BYTES: usize = 6144;
 
 /// The random bits behind one value. Their size divides that of a block.
 pub(in crate::random) trait Word: Pod + Default + Send + Sync {
