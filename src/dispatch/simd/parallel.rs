@@ -61,6 +61,7 @@ pub(crate) fn map<Task: Send, R: Send>(
 
 /// The length of the chunks into which to cut `len` elements, a multiple of `granule`, or `None`
 /// if the calling thread should do it all.
+#[inline]
 pub(crate) fn parallel_chunk(len: usize, granule: usize) -> Option<usize> {
     let worthwhile = len >= PARALLEL_FROM && granule < len && threads() > 1;
     worthwhile.then(|| CHUNK.next_multiple_of(granule.max(1)))

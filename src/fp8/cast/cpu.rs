@@ -176,7 +176,8 @@ impl<T> Work<'_, T> {
 }
 
 /// A rectangle of the tensor: part of one block, or blocks side by side that fit in a [`TILE`].
-#[derive(Clone, Copy)]
+///
+/// It is not `Copy`, since copying fields that were just written stalls the processor.
 struct Strip {
     /// The index of its first element.
     start: usize,
@@ -190,12 +191,13 @@ struct Strip {
 
 impl Strip {
     /// From its first element to its last.
-    fn span(self) -> usize {
+    fn span(&self) -> usize {
         (self.rows - 1) * self.stride + self.cols
     }
 
     /// Pieces for several threads, if it is large enough, and the distance between their starts.
-    fn pieces(self) -> Option<(Vec<Self>, usize)> {
+    #[inline(always)]
+    fn pieces(&self) -> Option<(Vec<Self>, usize)> {
         let len = self.rows * self.cols;
         let chunk = simd::parallel_chunk(len, if self.rows > 1 { self.cols } else { TILE })?;
         let (rows, cols, distance) = match self.rows {
@@ -210,14 +212,14 @@ impl Strip {
             start: self.start + index * distance,
             rows: rows.min(elements.len().div_ceil(cols)),
             cols: cols.min(elements.len()),
-            ..self
+            ..*self
         };
         let pieces = simd::split(0..len, chunk).enumerate().map(piece);
         Some((pieces.collect(), distance))
     }
 
     /// Raises each block's entry of `amax`. `x` begins where the strip does.
-    fn measure<T: Input>(self, x: &[T], amax: &mut [u32]) {
+    fn measure<T: Input>(&self, x: &[T], amax: &mut [u32]) {
         let Some((pieces, _)) = self.pieces() else {
             for row in 0..self.rows {
                 amax::raise(&x[row * self.stride..][..self.cols], self.width, amax);
@@ -282,7 +284,7 @@ impl Rounder<'_> {
         let Cast { recipe, tiling } = self.cast;
         let (origin, width) = (tiling.block(blocks.start).start, tiling.block_cols);
         let most = (TILE / width).clamp(1, MAX_BLOCKS);
-        let mut scales = BlockScales::new();
+        let (mut scales, mut amax) = (BlockScales::new(), [0; MAX_BLOCKS]);
         let mut next = blocks.start;
         while next < blocks.end {
             let block = tiling.block(next);
@@ -295,25 +297,27 @@ impl Rounder<'_> {
                 width,
             };
             let part = work.part(block.start - origin, strip.span());
-            let amax = &mut [0; MAX_BLOCKS][..cols.div_ceil(width)];
+            let amax = &mut amax[..cols.div_ceil(width)];
             if recipe.rule.kind != Kind::Fixed {
                 strip.measure(part.input(), amax);
             }
-            scales.set(recipe.rule, amax, self.tensor_scale);
+            scales.set(&recipe.rule, amax, self.tensor_scale);
             if let Some(all) = &mut scale_inv {
                 all[next - blocks.start..][..amax.len()]
                     .copy_from_slice(&scales.inverse[..amax.len()]);
             }
-            self.round(strip, &scales, part);
+            self.round(&strip, &scales, part);
             next += amax.len();
         }
     }
 
     /// `work` begins where the strip does.
-    fn round<T: Input>(&self, strip: Strip, scales: &BlockScales, mut work: Work<T>) {
+    fn round<T: Input>(&self, strip: &Strip, scales: &BlockScales, mut work: Work<T>) {
         if let Some((pieces, distance)) = strip.pieces() {
             let tasks = pieces.into_iter().map(|piece| (piece, work.take(distance)));
-            simd::map(tasks, true, |(piece, work)| self.round(piece, scales, work));
+            simd::map(tasks, true, |(piece, work)| {
+                self.round(&piece, scales, work);
+            });
             return;
         }
         for row in 0..strip.rows {

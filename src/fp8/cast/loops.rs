@@ -4,12 +4,11 @@
 //! from vectorising across runs, with gathers, rather than within them.
 
 use std::hint::black_box;
-use std::mem::MaybeUninit;
+use std::mem::{self, MaybeUninit};
 
 use super::input::Input;
 use super::scale::{Kind, ScaleRule, Scales};
 use super::{Direction, Recipe, STREAM};
-use crate::dispatch::Float;
 use crate::dispatch::simd::{prefetch, vectorised};
 use crate::fp8::codec::{self, Codec, scale_back};
 use crate::fp8::report::Tally;
@@ -17,14 +16,19 @@ use crate::fp8::scaling::{MX_BLOCK, NVFP4_BLOCK};
 use crate::random::philox;
 
 /// The most elements that are rounded at a time: with their results, they fit the L1 cache.
-pub(super) const TILE: usize = 2048;
+pub(super) const TILE: usize = 4096;
 /// The most blocks in a tile.
 pub(super) const MAX_BLOCKS: usize = TILE / NVFP4_BLOCK;
+/// How many elements ahead to prefetch. Whole tiles of both would overflow the L1 cache.
+const INPUT_LEAD: usize = TILE * 3 / 4;
+const OUTPUT_LEAD: usize = TILE / 4;
 
 /// The scales of a strip's blocks.
 pub(super) struct BlockScales {
     scale: [f32; MAX_BLOCKS],
     pub(super) inverse: [f32; MAX_BLOCKS],
+    /// The largest magnitude in `inverse`, or NaN if it has one.
+    largest_inverse: f32,
 }
 
 impl BlockScales {
@@ -32,30 +36,33 @@ impl BlockScales {
         Self {
             scale: [0.0; MAX_BLOCKS],
             inverse: [0.0; MAX_BLOCKS],
+            largest_inverse: 0.0,
         }
     }
 
-    pub(super) fn set(&mut self, rule: ScaleRule, amax: &[u32], tensor_scale: f32) {
-        vectorised!(match rule.kind {
-            Kind::Fixed => self.fill(amax, |_| rule.fixed()),
-            Kind::Amax => self.fill(amax, |amax| rule.amax(amax)),
-            Kind::MxFloor => self.fill(amax, |amax| rule.mx_floor(amax)),
-            Kind::MxRceil => self.fill(amax, |amax| rule.mx_rceil(amax)),
-            Kind::Nvfp4 => self.fill(amax, |amax| rule.nvfp4(amax, tensor_scale)),
+    /// Leaves `amax` zero, ready for the next strip.
+    pub(super) fn set(&mut self, rule: &ScaleRule, amax: &mut [u32], tensor_scale: f32) {
+        vectorised!({
+            // Without copies, the compiler fears the writes and gathers these for each block.
+            let (rule, tensor_scale) = (*rule, tensor_scale);
+            match rule.kind {
+                Kind::Fixed => self.fill(amax, |_| rule.fixed()),
+                Kind::Amax => self.fill(amax, |amax| rule.amax(amax)),
+                Kind::MxFloor => self.fill(amax, |amax| rule.mx_floor(amax)),
+                Kind::MxRceil => self.fill(amax, |amax| rule.mx_rceil(amax)),
+                Kind::Nvfp4 => self.fill(amax, |amax| rule.nvfp4(amax, tensor_scale)),
+            }
         })
     }
 
     #[inline(always)]
-    fn fill(&mut self, amax: &[u32], scales: impl Fn(f32) -> Scales) {
-        for ((scale, inverse), &amax) in self.scale.iter_mut().zip(&mut self.inverse).zip(amax) {
-            (*scale, *inverse) = scales(f32::from_bits(amax));
+    fn fill(&mut self, amax: &mut [u32], scales: impl Fn(f32) -> Scales) {
+        let mut largest = 0;
+        for ((scale, inverse), amax) in self.scale.iter_mut().zip(&mut self.inverse).zip(amax) {
+            (*scale, *inverse) = scales(f32::from_bits(mem::take(amax)));
+            largest = inverse.abs().to_bits().max(largest);
         }
-    }
-
-    /// Whether the first `blocks` can give no value past the largest of `T`.
-    fn stay_in_range<T: Float>(&self, blocks: usize, codec: &Codec) -> bool {
-        let fits = |all, &inverse| all & codec.stays_in_range::<T>(inverse);
-        vectorised!(self.inverse[..blocks].iter().fold(true, fits))
+        self.largest_inverse = f32::from_bits(largest);
     }
 
     #[inline(always)]
@@ -85,7 +92,7 @@ impl Tile<'_> {
         } = *self.recipe;
         // Scales that come from the data are NaN wherever an element is.
         let keeps_nan = codec.has_nan() || rule.kind != Kind::Fixed;
-        let blocks = x.len().div_ceil(self.width);
+        let stays_in_range = codec.stays_in_range::<T>(self.scales.largest_inverse);
         if direction != Direction::Nearest {
             self.map_directed(
                 x,
@@ -98,7 +105,7 @@ impl Tile<'_> {
                     )
                 },
             );
-        } else if codec.is_plain() && keeps_nan && self.scales.stay_in_range::<T>(blocks, &codec) {
+        } else if codec.is_plain() && keeps_nan && stays_in_range {
             self.map(
                 x,
                 out,
@@ -259,8 +266,8 @@ fn map_runs<T: Copy, O, const RUN: usize>(
     let ((runs, rest), (out, out_rest)) = (x.as_chunks::<RUN>(), out.as_chunks_mut::<RUN>());
     for (index, (run, out)) in runs.iter().zip(out).enumerate() {
         // Measuring and rounding take turns, and memory would otherwise be idle in one or the other.
-        prefetch(run.as_ptr().wrapping_add(TILE), RUN);
-        prefetch(out.as_ptr().wrapping_add(TILE), RUN);
+        prefetch(run.as_ptr().wrapping_add(INPUT_LEAD), RUN);
+        prefetch(out.as_ptr().wrapping_add(OUTPUT_LEAD), RUN);
         // The copy shows the compiler that the writes cannot change the run.
         let (run, scales) = (*run, scales(index));
         for lane in 0..RUN {
