@@ -9,7 +9,7 @@ use std::arch::x86_64::*;
 use super::{Block, MULTIPLIERS, ROUNDS, round_key};
 
 /// Blocks in flight: two sets of registers hide the multiplier's latency.
-const BATCH: usize = 16;
+pub(super) const BATCH: usize = 16;
 
 /// Fills whole batches with successive blocks, over which the counter's lowest word must not wrap.
 #[target_feature(enable = "avx2")]
@@ -39,9 +39,7 @@ pub(super) fn fill(key: u64, first: u64, stream: u64, blocks: &mut [Block]) {
             ($($round:literal)+) => {$((a, b) = (round(a, keys[$round]), round(b, keys[$round]));)+};
         }
         rounds!(0 1 2 3 4 5 6 7 8 9);
-        let rows = [transpose(a), transpose(b)];
-        // SAFETY: both types are 256 bytes of integers, for which every bit pattern is valid.
-        *batch = unsafe { std::mem::transmute::<[[__m256i; 4]; 2], [Block; BATCH]>(rows) };
+        *batch = bytemuck::cast([transpose(a), transpose(b)]);
         lowest = _mm256_add_epi32(lowest, splat(BATCH as u32));
     }
 }

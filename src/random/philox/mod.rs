@@ -82,10 +82,9 @@ pub(crate) fn fill(key: u64, first_block: u64, stream: u64, words: &mut [u32]) {
 fn fill_front(key: u64, first: u64, stream: u64, blocks: &mut [Block]) -> (u64, &mut [Block]) {
     use crate::dispatch::simd::Isa;
 
-    // The fewest that either makes at a time.
-    const BATCH: usize = 16;
     let before_carry = (u32::MAX - first as u32) as usize;
-    let count = blocks.len().min(before_carry) / BATCH * BATCH;
+    // The smallest batch of AVX-512 is as long.
+    let count = blocks.len().min(before_carry) / avx2::BATCH * avx2::BATCH;
     let fill = match Isa::current() {
         Isa::Avx2 if count > 0 => avx2::fill,
         Isa::Avx512 if count > 0 => avx512::fill,
