@@ -1,9 +1,11 @@
 //! Every op, on each device and dtype, against a plain definition. A new op is one entry of `table`.
 
 mod borrowed;
+mod channel_norms;
+mod convolutions;
 mod harness;
-mod images;
 mod plain;
+mod resampling;
 mod table;
 
 use candle_accelerator::Graph;

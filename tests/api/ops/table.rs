@@ -11,7 +11,7 @@ use candle_core::{Device, Module, Result, Tensor};
 use super::harness::Input::{Constants, Floats, Indices};
 use super::harness::{Entry, Input, Size};
 use super::plain::{self, Array};
-use super::{borrowed, images};
+use super::{borrowed, channel_norms, convolutions, resampling};
 use crate::support::values;
 
 /// A row of several warps, one too wide for registers, and enough rows for several threads.
@@ -54,7 +54,9 @@ pub fn table() -> Vec<Entry> {
         rotations(),
         losses(),
         attentions(),
-        images::entries(),
+        convolutions::entries(),
+        resampling::entries(),
+        channel_norms::entries(),
         borrowed::entries(),
     ]
     .into_iter()
